@@ -1,0 +1,1 @@
+"""The distributions in which results are handed out."""

@@ -1,0 +1,103 @@
+"""The distributions of an error precision, variance and standard deviation."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+
+from jaxreg._distributions.scaled_f import ScaledF
+from jaxreg._distributions.univariate import as_level, evaluate, tail_area
+from jaxreg._numerics.gamma_draws import unit_gamma
+from jaxreg._numerics.highest_density import level_set
+from jaxreg._numerics.pytree import record
+from jaxreg._numerics.stirling import log_gamma_ratio
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+
+class GammaFamily(ScaledF):
+    """A `Gamma(concentration, rate)` variable raised to `_GAMMA_POWER`."""
+
+    concentration: Float[Array, "..."]
+    rate: Float[Array, "..."]
+
+    _GAMMA_POWER = 1.0
+
+    def hpd(self, level: ArrayLike = 0.95) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+        """The shortest `(lower, upper)` with probability `level`. Its tails are not equal."""
+        return evaluate(self, "_hpd", as_level(level))
+
+    def __init__(self, concentration: ArrayLike, rate: ArrayLike):
+        rule = "a positive, finite concentration and rate"
+        self._initialise(rule, concentration=concentration, rate=rate)
+
+    def _validity(self) -> list[Array]:
+        return [(value > 0) & (value < jnp.inf) for value in (self.concentration, self.rate)]
+
+    def _form(self) -> tuple[Array, Array, Array]:
+        shape = self.concentration
+        infinite = jnp.full(shape.shape, jnp.inf, shape.dtype)
+        if self._GAMMA_POWER > 0:
+            return shape, infinite, shape / self.rate
+        return infinite, shape, (self.rate / shape) ** self._POWER
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return self._form()[2] * unit_gamma(key, self.concentration, shape) ** self._GAMMA_POWER
+
+    def _hpd(self, level: Array) -> tuple[Array, Array]:
+        ends = level_set(2 * tail_area(level), self.concentration, self._GAMMA_POWER)
+        first, second = (self._form()[2] * end**self._GAMMA_POWER for end in ends)
+        return (first, second) if self._GAMMA_POWER > 0 else (second, first)
+
+
+@record
+class Gamma(GammaFamily):
+    """Density proportional to `x^(concentration - 1) exp(-rate x)`.
+
+    >>> print(f"{jaxreg.Gamma(3, 2).mean:.1f}")
+    1.5
+    """
+
+    concentration: Float[Array, "..."]
+    rate: Float[Array, "..."]
+
+
+@record
+class InverseGamma(GammaFamily):
+    """The reciprocal of a `Gamma(concentration, rate)`.
+
+    >>> print(f"{jaxreg.InverseGamma(3, 2).mean:.1f}")
+    1.0
+    """
+
+    concentration: Float[Array, "..."]
+    rate: Float[Array, "..."]
+
+    _GAMMA_POWER = -1.0
+
+
+@record
+class RootInverseGamma(GammaFamily):
+    """The square root of an `InverseGamma(concentration, rate)`: the posterior of σ."""
+
+    concentration: Float[Array, "..."]
+    rate: Float[Array, "..."]
+
+    _POWER = 0.5
+    _GAMMA_POWER = -0.5
+
+    def _mean(self) -> Array:
+        _, b, unit = self._form()
+        return jnp.where(
+            b > 0.5, unit * jnp.exp(log_gamma_ratio(jnp.where(b > 0.5, b, 1), -0.5)), jnp.inf
+        )
+
+    def _variance(self) -> Array:
+        _, shape, unit = self._form()
+        b = jnp.where(shape > 1, shape, 2)
+        difference = 1 / (b - 1) - jnp.expm1(2 * log_gamma_ratio(b, -0.5))
+        series = (1 / 4 + (15 / 32 + 83 / 128 / b) / b) / b  # where the difference cancels
+        relative = jnp.where(b > float(jnp.finfo(b.dtype).eps) ** -0.25, series, difference)
+        return jnp.where(shape > 1, unit**2 * relative, jnp.where(shape > 0.5, jnp.inf, jnp.nan))

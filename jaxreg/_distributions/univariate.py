@@ -1,0 +1,152 @@
+"""What the distributions of one variable have in common."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._numerics.arrays import as_parameters, known, require, same_rank
+from jaxreg._numerics.pytree import unchecked
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+
+class Univariate:
+    """An array of distributions. Parameters broadcast against each other and against arguments.
+
+    A family supplies the methods with a leading underscore, and they see only valid values.
+    """
+
+    @classmethod
+    def _of(cls, **parameters: Any) -> Self:
+        """From arrays that need no check. Equal ranks keep them aligned when `vmap` adds axes."""
+        arrays = same_rank(*parameters.values())
+        return unchecked(cls, **dict(zip(parameters, arrays, strict=True)))
+
+    def _initialise(self, rule: str, **parameters: Any) -> None:
+        arrays = dict(zip(parameters, as_parameters(**parameters), strict=True))
+        try:
+            np.broadcast_shapes(*(a.shape for a in arrays.values()))
+        except ValueError:
+            shapes = ", ".join(f"{name} {a.shape}" for name, a in arrays.items())
+            raise ValueError(f"The shapes must broadcast together. Got {shapes}.") from None
+        vars(self).update(vars(self._of(**arrays)))
+        valid = functools.reduce(operator.and_, jax.tree.map(known, self)._validity())
+        require(valid, f"{type(self).__name__} needs {rule}.", **parameters)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(*(leaf.shape for leaf in jax.tree.leaves(self)))
+
+    @property
+    def mean(self) -> Float[Array, "..."]:
+        """Infinite, or NaN, where the degrees of freedom are too few for it."""
+        return evaluate(self, "_mean")
+
+    @property
+    def variance(self) -> Float[Array, "..."]:
+        """Infinite, or NaN, where the degrees of freedom are too few for it."""
+        return evaluate(self, "_variance")
+
+    def log_prob(self, x: ArrayLike) -> Float[Array, "..."]:
+        """The log density."""
+        return evaluate(self, "_log_prob", *as_parameters(x=x))
+
+    def cdf(self, x: ArrayLike) -> Float[Array, "..."]:
+        """`P(X ≤ x)`."""
+        return evaluate(self, "_cdf", *as_parameters(x=x))
+
+    def sf(self, x: ArrayLike) -> Float[Array, "..."]:
+        """`P(X > x)`, accurate where `1 - cdf(x)` would round to 0."""
+        return evaluate(self, "_sf", *as_parameters(x=x))
+
+    def log_cdf(self, x: ArrayLike) -> Float[Array, "..."]:
+        """`log P(X ≤ x)`, accurate where the probability itself would underflow."""
+        return evaluate(self, "_log_cdf", *as_parameters(x=x))
+
+    def log_sf(self, x: ArrayLike) -> Float[Array, "..."]:
+        """`log P(X > x)`, accurate where the probability itself would underflow."""
+        return evaluate(self, "_log_sf", *as_parameters(x=x))
+
+    def quantile(self, q: ArrayLike) -> Float[Array, "..."]:
+        """The `x` with `P(X ≤ x) = q`."""
+        (q,) = as_parameters(q=q)
+        outside = (known(q) < 0) | (known(q) > 1)
+        require(~outside, "q must be a probability, from 0 to 1, as in quantile(0.975).", q=q)
+        return evaluate(self, "_checked_quantile", q)
+
+    def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+        """The `(lower, upper)` that leave `(1 - level) / 2` in each tail."""
+        return evaluate(self, "_checked_interval", as_level(level))
+
+    def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "..."]:
+        """Independent draws, of shape `shape + self.shape`, differentiable in the parameters."""
+        return _draw(self, key, as_shape(shape))
+
+    def _checked_quantile(self, q: Array) -> Array:
+        return self._quantile(jnp.where((q >= 0) & (q <= 1), q, jnp.nan))
+
+    def _checked_interval(self, level: Array) -> tuple[Array, Array]:
+        return self._interval(tail_area(level))
+
+    if TYPE_CHECKING:
+
+        def _validity(self) -> list[Array]: ...
+        def _quantile(self, q: Array) -> Array: ...
+        def _interval(self, tail: Array) -> tuple[Array, Array]: ...
+        def _sample(self, key: Array, shape: tuple[int, ...]) -> Array: ...
+
+
+def as_level(level: ArrayLike) -> Any:
+    """A probability strictly between 0 and 1."""
+    value = level if type(level) is float else as_parameters(level=level)[0]
+    inside = (known(value) > 0) & (known(value) < 1)
+    require(inside, "level must lie strictly between 0 and 1, as in level=0.95.", level=level)
+    return value
+
+
+def tail_area(level: Array) -> Array:
+    return jnp.where((level > 0) & (level < 1), (1 - level) / 2, jnp.nan)
+
+
+def as_shape(shape: int | tuple[int, ...]) -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
+        raise TypeError(f"shape must be whole numbers, as in shape=(1000,). Got {shape!r}.")
+    return tuple(map(int, sizes))
+
+
+def common_type(*arrays: Array) -> np.dtype:
+    strong = [a.dtype for a in arrays if not a.weak_type] or [a.dtype for a in arrays]
+    return max(strong, key=lambda dtype: dtype.itemsize)
+
+
+def _without_invalid(distribution: Univariate, *arguments: Array) -> tuple[Any, Any, Array]:
+    """Stand-ins for invalid values, whose NaN would reach the gradient of anything shared."""
+    leaves, structure = jax.tree.flatten((distribution, arguments))
+    dtype = common_type(*leaves)
+    leaves = same_rank(*(leaf.astype(dtype) for leaf in leaves))
+    distribution, arguments = jax.tree.unflatten(structure, leaves)
+    validity = distribution._validity() + [~jnp.isnan(argument) for argument in arguments]
+    safe = [jnp.where(valid, leaf, 0.5) for valid, leaf in zip(validity, leaves, strict=True)]
+    return *jax.tree.unflatten(structure, safe), functools.reduce(operator.and_, validity)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def evaluate(distribution: Univariate, method: str, *arguments: Array) -> Any:
+    safe, arguments, valid = _without_invalid(distribution, *arguments)
+    result = getattr(safe, method)(*arguments)
+    return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), result)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _draw(distribution: Univariate, key: Array, shape: tuple[int, ...]) -> Array:
+    shape += distribution.shape
+    safe, _, valid = _without_invalid(distribution, jnp.full((1,) * len(shape), 1.0))
+    return jnp.where(valid, safe._sample(key, shape), jnp.nan)

@@ -1,0 +1,85 @@
+"""Immutable records that JAX treats as pytrees."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+T = TypeVar("T")
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def record(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass and a pytree. It keeps any `__init__` or `__repr__` it has.
+
+    JAX rebuilds pytrees around placeholders, so rebuilding bypasses `__init__` and its checks.
+    """
+    init, plain_repr = cls.__init__ is object.__init__, cls.__repr__ is object.__repr__
+    dataclasses.dataclass(frozen=True, eq=False, init=init, repr=plain_repr)(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    keys = [jax.tree_util.GetAttrKey(field.name) for field in fields if field.name not in fixed]
+    names = [key.name for key in keys]
+
+    def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        state = vars(self)
+        return [state[name] for name in names], tuple(state[name] for name in fixed)
+
+    def flatten_with_keys(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children, statics = flatten(self)
+        return list(zip(keys, children, strict=True)), statics
+
+    def unflatten(statics: tuple[Any, ...], children: Any) -> T:
+        return unchecked(cls, **dict(zip(names + fixed, (*children, *statics), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls
+
+
+def static() -> Any:
+    """Mark a field of a record as part of its structure."""
+    return dataclasses.field(metadata={"static": True})
+
+
+def unchecked(cls: type[T], **fields: Any) -> T:
+    """Build a record from fields that are known to be in order."""
+    self = object.__new__(cls)
+    vars(self).update(fields)
+    return self
+
+
+def choose(condition: Any, if_true: T, if_false: T) -> T:
+    """`jnp.where` on every leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def zero_unless(condition: Any, tree: T) -> T:
+    return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.zeros_like(leaf)), tree)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether a JAX transformation is looking at any leaf, so that Python cannot."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether the leaves are numbers, and neither tracers nor placeholders."""
+    return not is_traced(tree) and all(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(tree))
+
+
+def show(result: Any, *names: str) -> str:
+    """A one-line repr from these attributes, unless the leaves are tracers or placeholders."""
+    if not is_concrete(result):
+        return f"{type(result).__name__}(...)"
+
+    def brief(value: Any) -> str:
+        if isinstance(value, _ARRAYS):
+            with np.printoptions(threshold=12, edgeitems=2, formatter={"float": "{:.5g}".format}):
+                return " ".join(np.array2string(np.asarray(value), separator=", ").split())
+        return str(value)
+
+    fields = ", ".join(f"{name.strip('_')}={brief(getattr(result, name))}" for name in names)
+    return f"{type(result).__name__}({fields})"
