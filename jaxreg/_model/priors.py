@@ -1,0 +1,220 @@
+"""Priors. Each is conjugate, so it acts on the sums or on their factor, and the rest is shared."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg._numerics.arrays import as_parameters, known, require
+from jaxreg._numerics.double import Double
+from jaxreg._numerics.factor import Factor
+from jaxreg._numerics.fused import total
+from jaxreg._numerics.pytree import choose, record, unchecked
+from jaxreg._numerics.sums import Sums, combine, outer, unit_for
+from jaxreg._numerics.triangular import checked_cholesky
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+
+class Prior:
+    """The steps at which a prior can act. By default it leaves the data alone."""
+
+    def _for_model(self, k: int, dtype: np.dtype) -> tuple[Prior, Array | bool]:
+        """In the data's type and safe to compute with, and whether it was valid."""
+        return self, True
+
+    def _df(self, count: Double, k: int, intercept: bool) -> tuple[Array, Array | bool]:
+        """The posterior's degrees of freedom, and whether there are enough rows."""
+        df = (count - jnp.full_like(count.high, k)).value
+        return df, df > 0
+
+    def _with_sums(self, sums: Sums, intercept: bool) -> Sums:
+        return sums
+
+    def _with_factor(self, factor: Factor, sums: Sums, intercept: bool) -> Factor:
+        return factor
+
+    def _log_normaliser(self, log_root: Array, p: int, k: int) -> Array | float:
+        """The log of the prior's own integral. `log_root` is `log det(V) / 2` for the slopes."""
+        return 0.0
+
+
+@record
+class Reference(Prior):
+    """`p(β, ϕ) ∝ 1/ϕ`, under which intervals and p-values equal the classical ones.
+
+    Its `log_marginal` holds an arbitrary constant for each coefficient, so is no Bayes factor.
+    """
+
+
+@record
+class GPrior(Prior):
+    """Zellner's prior: slopes `~ N(0, g (X'X)⁻¹ / ϕ)` with `X` centred, and the rest flat.
+
+    The slopes shrink by `g / (1 + g)`. `g = n` gives the prior the weight of one row.
+
+    >>> print(jaxreg.fit([0, 1, 2, 3], [0, 2, 2, 4], prior=jaxreg.GPrior(3)).coef.round(3))
+    [0.65 0.9 ]
+    """
+
+    g: Float[Array, ""]
+
+    def __init__(self, g: ArrayLike):
+        vars(self).update(g=positive_scalar("g", g))
+
+    def _for_model(self, k: int, dtype: np.dtype) -> tuple[GPrior, Array]:
+        _check_single(self.g)
+        valid = _is_positive(self.g)
+        return unchecked(GPrior, g=jnp.where(valid, self.g, 1).astype(dtype)), valid
+
+    def _df(self, count: Double, k: int, intercept: bool) -> tuple[Array, Array]:
+        df = (count - jnp.full_like(count.high, intercept)).value
+        return df, df > 0
+
+    def _with_factor(self, factor: Factor, sums: Sums, intercept: bool) -> Factor:
+        kept, lost = self.g / (1 + self.g), 1 / (1 + self.g)
+        level = sums.mean.value[-1] / sums.unit[-1] if intercept else 0
+        return Factor(
+            root=factor.root * jnp.sqrt(kept),
+            lever=factor.lever * jnp.sqrt(kept),
+            slopes=factor.slopes * kept,
+            intercept=factor.intercept * kept + level * lost,
+            effects=factor.effects * jnp.sqrt(kept),
+            rss=jnp.maximum(factor.rss, 0) + total(factor.effects**2) * lost,
+        )
+
+    def _log_normaliser(self, log_root: Array, p: int, k: int) -> Array:
+        return log_root + p / 2 * jnp.log1p(self.g)
+
+
+@record
+class Conjugate(Prior):
+    """The normal-gamma prior: `β | ϕ ~ N(mean, (ϕ precision)⁻¹)`, `ϕ ~ Gamma(df/2, df s²/2)`.
+
+    `mean` is a scalar or `(k,)`. `precision` is a scalar, a diagonal `(k,)` or a matrix `(k, k)`.
+    Both cover the intercept, which comes first. The posterior is proper for any design.
+
+    >>> ridge = jaxreg.Conjugate(mean=0, precision=2, df=1, s=1)
+    >>> print(jaxreg.fit([1, 1], [3, 5], intercept=False, prior=ridge).coef.round(3))
+    [2.]
+    """
+
+    mean: Float[Array, " *k"]
+    precision: Float[Array, "..."]
+    df: Float[Array, ""]
+    s: Float[Array, ""]
+
+    def __init__(self, *, mean: ArrayLike = 0.0, precision: ArrayLike, df: ArrayLike, s: ArrayLike):
+        (centre,), (matrix,) = as_parameters(mean=mean), as_parameters(precision=precision)
+        if centre.ndim > 1 or matrix.ndim > 2 or len(set(matrix.shape + centre.shape)) > 1:
+            raise ValueError(
+                "mean must be a scalar or (k,), and precision a scalar, (k,) or (k, k). "
+                f"Got shapes {centre.shape} and {matrix.shape}."
+            )
+        require(abs(known(centre)) < np.inf, "The prior's mean must be finite.", mean=mean)
+        message = "precision must be positive, or a symmetric positive definite matrix."
+        valid = _is_positive(known(matrix)) if matrix.ndim < 2 else _is_definite(matrix)
+        require(valid, message, precision=precision)
+        df, s = positive_scalar("df", df), positive_scalar("s", s)
+        vars(self).update(mean=centre, precision=matrix, df=df, s=s)
+
+    def _for_model(self, k: int, dtype: np.dtype) -> tuple[Conjugate, Array]:
+        _check_single(self.df)
+        if set(self.mean.shape + self.precision.shape) - {k}:
+            raise ValueError(
+                f"The prior must cover all {k} coefficients, with any intercept first. Its mean "
+                f"has shape {self.mean.shape} and its precision {self.precision.shape}."
+            )
+        given = jax.tree.map(lambda leaf: leaf.astype(dtype), self)
+        is_matrix = given.precision.ndim == 2
+        valid = _is_definite(given.precision) if is_matrix else _is_positive(given.precision).all()
+        valid &= jnp.isfinite(given.mean).all() & _is_positive(given.df) & _is_positive(given.s)
+        ones = jax.tree.map(jnp.ones_like, given)
+        if is_matrix:
+            vars(ones).update(precision=jnp.eye(k, dtype=dtype))
+        return choose(valid, given, ones), valid
+
+    def _df(self, count: Double, k: int, intercept: bool) -> tuple[Array, bool]:
+        return (count + self.df).value, True
+
+    def _with_sums(self, sums: Sums, intercept: bool) -> Sums:
+        return combine(sums, self._as_rows(len(sums.unit) - 1, intercept))
+
+    def _log_normaliser(self, log_root: Array, p: int, k: int) -> Array:
+        if self.precision.ndim == 2:
+            half_log_det = jnp.log(jnp.diagonal(jnp.linalg.cholesky(self.precision))).sum()
+        else:
+            half_log_det = jnp.log(jnp.broadcast_to(self.precision, (k,))).sum() / 2
+        return log_normal_gamma_integral(self.df, self.s, -half_log_det)
+
+    def _as_rows(self, p: int, intercept: bool) -> Sums:
+        """The sums of imaginary rows that would have led from a flat prior to this one."""
+        k = p + intercept
+        mean = jnp.broadcast_to(self.mean, (k,))
+        if self.precision.ndim == 2:
+            matrix = (self.precision + self.precision.T) / 2
+        else:
+            matrix = jnp.diag(jnp.broadcast_to(self.precision, (k,)))
+        if not intercept:
+            mean, matrix = jnp.pad(mean, (1, 0)), jnp.pad(matrix, (1, 0))
+        weight, totals = Double.of(matrix[0, :1]), Double.of(matrix[0, 1:])
+        centre = totals / weight if intercept else totals
+        unit = unit_for(jnp.sqrt(jnp.diagonal(matrix)[1:]))
+        residual = jnp.sqrt(self.df) * self.s
+        response_unit = unit_for(residual + total(jnp.abs(mean[1:]) * unit))
+        slopes, residual = mean[1:] * unit / response_unit, residual / response_unit
+        design = Double.of(matrix[1:, 1:]) - outer(totals, centre, p)
+        design = design.map(lambda word: word / unit[:, None] / unit[None, :])
+        cross = (design * slopes[None, :]).sum(-1)
+        own = (cross * slopes).sum(-1) + residual**2
+        return Sums(
+            weight[0],
+            jax.tree.map(jnp.append, centre, (centre * mean[1:]).sum(-1) + mean[0]),
+            jax.tree.map(_bordered, design, cross, own),
+            jnp.append(unit, response_unit),
+        )
+
+
+def as_prior(prior: Any) -> Prior:
+    if not isinstance(prior, Prior):
+        raise TypeError(
+            "prior must be jaxreg.Reference(), jaxreg.GPrior(g) or "
+            f"jaxreg.Conjugate(mean=, precision=, df=, s=). Got {prior!r}."
+        )
+    return prior
+
+
+def log_normal_gamma_integral(df: Array, s: Array, log_root: Array) -> Array:
+    """`lgamma(df/2) - df/2 log(π df s²) + log det(V) / 2`, where `log_root` is the last term."""
+    return lax.lgamma(df / 2) - df / 2 * jnp.log(math.pi * df) - df * jnp.log(s) + log_root
+
+
+def _bordered(design: Array, cross: Array, own: Array) -> Array:
+    return jnp.block([[design, cross[:, None]], [cross[None], own[None, None]]])
+
+
+def _is_definite(matrix: Array) -> Array:
+    return jnp.isfinite(checked_cholesky(lax.stop_gradient(matrix))).all()
+
+
+def _is_positive(value: Any) -> Any:
+    return (value > 0) & (value < np.inf)
+
+
+def positive_scalar(name: str, value: ArrayLike) -> Array:
+    (array,) = as_parameters(**{name: value})
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar. For several values, use jax.vmap.")
+    require(_is_positive(known(array)), f"{name} must be positive and finite.", **{name: value})
+    return array
+
+
+def _check_single(scalar: Array) -> None:
+    if scalar.ndim:
+        raise ValueError("This prior holds a batch of priors. Map over it with jax.vmap.")

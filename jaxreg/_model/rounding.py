@@ -1,0 +1,85 @@
+"""How far rounding the data to their floating type may have moved a fit.
+
+Under `jit` the data are rounded before jaxreg sees them, so in float32 the fit can be exact for the
+numbers given and still wrong for the numbers meant. These bounds come from the moments.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._numerics.factor import Factor, cancelled, variances
+from jaxreg._numerics.fused import total
+from jaxreg._numerics.rows import Rows
+from jaxreg._numerics.sums import Sums
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float
+
+STANDARD_ERRORS = 0.05
+BLUR = 0.02  # of a column's remainder after the others
+EXACT_FIT_SPREAD = 1000
+
+
+def is_single(array: Array) -> bool:
+    return array.dtype == jnp.float32
+
+
+def tie_rate(rows: Rows) -> Float[Array, " p+1"]:
+    """For each column, an estimate from above of the chance that two rows were rounded alike.
+
+    Distinct values round independently, so their errors average out. Repeats of a value do not.
+    Whole numbers are not rounded at all.
+    """
+    n, p = rows.X.shape
+    if n <= 128 or not is_single(rows.X):
+        return jnp.ones(p + 1, rows.X.dtype)
+    size = min(64, 2 * math.isqrt(n))
+    some = rows.pick(
+        np.sort(np.random.default_rng(0).choice(n, size, replace=False)).astype(np.int32)
+    )
+    Z = jnp.concatenate([some.X.T, some.Y])
+    counts = some.present(jnp.ones(size, Z.dtype))
+    inexact = jnp.where((jnp.round(Z) != Z) | (jnp.abs(Z) > 2**24), counts[None, :], 0)
+    ties = total(
+        total(
+            jnp.where(Z[:, :, None] == Z[:, None, :], inexact[:, :, None] * counts[None, None], 0)
+        )
+    )
+    seen, rounded = total(counts), total(inexact)
+    unseen = jnp.where((rounded > 0) | (seen < size / 4), 2, 0).astype(Z.dtype)
+    return jnp.minimum((ties - rounded + unseen) / jnp.maximum(seen * (seen - 1), 1), 1)
+
+
+def roundings(sums: Sums, unit: Array) -> Float[Array, " p+1"]:
+    """The norm of one rounding in every row of each column, in `unit`."""
+    return jnp.finfo(unit.dtype).eps * sums.uncentred_norms() * (sums.unit / unit)
+
+
+def sharp_columns(rounding: Array, factor: Factor) -> Bool[Array, " p"]:
+    """Whether rounding is small beside what each column adds to the others."""
+    return rounding[:-1] ** 2 * variances(factor, jnp.ones_like(factor.rss))[1] < BLUR**2
+
+
+def response_is_sharp(
+    rounding: Array, ties: Array, count: Array, factor: Factor, df: Array
+) -> Array:
+    """Whether rounding moves no coefficient by much of its standard error."""
+    effect = rounding * jnp.sqrt(1 / jnp.maximum(count, 1) + ties)
+    return cancelled(factor.slopes[None], effect)[0] <= STANDARD_ERRORS**2 * factor.rss / df
+
+
+def exact_fit_is_credible(sums: Sums, factor: Factor) -> Array:
+    """Whether the response varies so much that rounding cannot have erased its residuals."""
+    rounding = cancelled(factor.slopes[None], roundings(sums, sums.unit))[0]
+    return sums.norms()[-1] ** 2 >= EXACT_FIT_SPREAD**2 * rounding
+
+
+def is_clear_of_underflow(sums: Sums) -> Array:
+    info = jnp.finfo(sums.unit.dtype)
+    size = sums.uncentred_norms() * sums.unit
+    return ((size == 0) | (size >= jnp.sqrt(sums.weight.high) * (info.tiny / info.eps))).all()

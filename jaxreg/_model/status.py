@@ -1,0 +1,45 @@
+"""How a fit can fail."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """The outcome of a fit: `OK`, or the first of the faults that applies."""
+
+    OK = 0
+    NON_FINITE = 1
+    """A row that counts holds NaN or an infinity."""
+    NEGATIVE_WEIGHT = 2
+    TOO_FEW_ROWS = 3
+    """No degrees of freedom are left for the error variance."""
+    RANK_DEFICIENT = 4
+    """A column is a linear function of the others, to within rounding."""
+    EXACT_FIT = 5
+    """No residual is left. `coef` is right, but the posterior is improper."""
+    IMPRECISE = 6
+    """The floating type cannot hold the data, or the answer, accurately enough."""
+
+
+class FitError(ValueError):
+    """A fit that failed on values that Python could see. `status` says how."""
+
+    def __init__(self, status: Status, message: str):
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FitError, (self.status, str(self))
+
+
+def first_fault(faults: dict[Status, Any]) -> Array:
+    """The code of the earliest fault whose condition holds."""
+    code = jnp.int8(Status.OK)
+    for fault in sorted(faults, reverse=True):
+        code = jnp.where(faults[fault], jnp.int8(fault), code)
+    return code

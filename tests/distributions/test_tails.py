@@ -1,0 +1,146 @@
+"""Tails and quantiles against mpmath, to a relative error or the effect of 4 ulps in the argument."""
+
+import itertools
+
+import jax
+import mpmath as mp
+import numpy as np
+import pytest
+
+import jaxreg
+
+TAILS = np.array([1e-30, 1e-12, 1e-5, 1e-3, 0.01, 0.02, 0.04, 0.07, 0.12, 0.2, 0.3, 0.45, 0.499])
+
+
+def beta_lower(a, b, x, y):
+    """Gauss's continued fraction for the incomplete beta, which jaxreg does not use."""
+    if x > (a + 1) / (a + b + 2):
+        return 1 - beta_lower(b, a, y, x)
+    c, d = mp.mpf(1), 1 / (1 - (a + b) * x / (a + 1))
+    value = d
+    for m in itertools.count(1):
+        even = m * (b - m) * x / ((a + 2 * m - 1) * (a + 2 * m))
+        odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1))
+        for term in (even, odd):
+            d, c = 1 / (1 + term * d), 1 + term / c
+            value *= d * c
+        if abs(d * c - 1) < 1e-25:
+            return value * x**a * y**b / mp.beta(a, b) / a
+
+
+def f_law(x, df1, df2):
+    """Both tails, and the density of log x."""
+    a, b = df1 / 2, df2 / 2
+    u, v = a * x / (a * x + b), b / (a * x + b)
+    return beta_lower(a, b, u, v), beta_lower(b, a, v, u), u**a * v**b / mp.beta(a, b)
+
+
+def t_law(x, df):
+    inside, outside, height = f_law(x * x, mp.mpf(1), df)
+    near, far = outside / 2 + inside, outside / 2
+    return (near, far, height) if x > 0 else (far, near, height)
+
+
+def gamma_law(x, a, rate):
+    z = x * rate
+    height = mp.exp(a * mp.log(z) - z - mp.loggamma(a))
+    lower = height / a * mp.hyp1f1(1, a + 1, z, maxterms=10**6)
+    return lower, 1 - lower, height
+
+
+def inverse_gamma_law(x, a, rate):
+    lower, upper, height = gamma_law(1 / x, a, rate)
+    return upper, lower, height
+
+
+F_DF = itertools.product([1, 2, 3, 9, 40, 601, 1e4], [1, 2.5, 7, 55, 1e3, 1e6, 1e9])
+GAMMAS = [(a, 0.75) for a in (0.5, 1, 2.5, 7, 33, 500.5, 4e4, 5e6)]
+FAMILIES = {
+    "T": (
+        jaxreg.StudentT,
+        t_law,
+        [(df,) for df in (1, 1.5, 2, 3, 5, 8, 14, 30, 77, 1e3, 1e6, 1e9)],
+        1e-12,
+    ),
+    "F": (jaxreg.F, f_law, list(F_DF), 1e-12),
+    "Gamma": (jaxreg.Gamma, gamma_law, GAMMAS, 1e-11),
+    "InverseGamma": (jaxreg.InverseGamma, inverse_gamma_law, GAMMAS[:5], 1e-11),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tails_densities_and_quantiles_equal_mpmath(family, dtype):
+    build, law, grid, tolerance = FAMILIES[family]
+    tolerance = tolerance if dtype == np.float64 else 1e-4
+    ulps, tails = 4 * np.finfo(dtype).eps, TAILS if dtype == np.float64 else TAILS[1:]
+    q = np.r_[tails, 1 - tails[2:]].astype(dtype)
+    for parameters in grid:
+        distribution = build(*(np.asarray(value, dtype) for value in parameters))
+        roots = np.asarray(distribution.quantile(q))
+        points = np.r_[roots, roots[-1:] * 1.001, roots[len(tails)] * dtype(1.01)].astype(dtype)
+        methods = ("cdf", "sf", "log_cdf", "log_sf", "log_prob")
+        got = np.array([getattr(distribution, name)(points) for name in methods], float).T
+        assert roots.dtype == dtype
+        for i, (x, (cdf, sf, log_cdf, log_sf, log_prob)) in enumerate(
+            zip(points, got, strict=True)
+        ):
+            with mp.workdps(200 if law is gamma_law else 70):
+                lower, upper, height = law(mp.mpf(float(x)), *map(mp.mpf, parameters))
+                where = (parameters, x)
+                for area, log, want in ((cdf, log_cdf, lower), (sf, log_sf, upper)):
+                    allowed = max(tolerance, ulps * height / want)
+                    assert want < 1e-35 or abs(area / want - 1) < allowed, where
+                    assert abs(log - mp.log(want)) < allowed * max(1, abs(log)), where
+                slack = max(tolerance, ulps * height / min(lower, upper)) * max(1, abs(log_prob))
+                assert abs(log_prob - mp.log(height / abs(float(x)))) < slack, where
+                if i < len(q):
+                    assert abs(lower - float(q[i])) / height < tolerance, where
+
+
+def test_each_point_may_have_its_own_df():
+    df = np.geomspace(1, 1e5, 400)
+    together = jaxreg.StudentT(df).quantile(0.9)
+    np.testing.assert_allclose(
+        together[::57], [jaxreg.StudentT(d).quantile(0.9) for d in df[::57]], rtol=1e-13
+    )
+    mapped = jax.vmap(lambda d: jaxreg.StudentT(d).quantile(0.9))(df)
+    np.testing.assert_allclose(mapped, together, rtol=1e-13)
+
+
+def test_a_quantile_shared_by_a_batch_is_right():
+    np.testing.assert_allclose(jaxreg.StudentT(np.ones(400)).quantile(0.75), 1, rtol=1e-14)
+
+
+def test_tails_go_on_past_the_range_of_a_square():
+    cauchy = jaxreg.StudentT(1)
+    np.testing.assert_allclose(cauchy.sf(1e200), 1 / np.pi / 1e200, rtol=1e-12)
+    np.testing.assert_allclose(cauchy.quantile(1e-250), -1e250 / np.pi, rtol=1e-12)
+    np.testing.assert_allclose(cauchy.log_prob(1e200), -np.log(np.pi) - 400 * np.log(10))
+    np.testing.assert_allclose(jaxreg.Gamma(1, 1).log_sf(1e5), -1e5, rtol=1e-14)
+
+
+def test_infinite_df_is_the_normal():
+    normal = jaxreg.StudentT(np.inf)
+    np.testing.assert_allclose(normal.cdf(-3.0), float(mp.ncdf(-3)), rtol=1e-13)
+    np.testing.assert_allclose(normal.log_prob(2.0), -2 - np.log(2 * np.pi) / 2, rtol=1e-14)
+    assert normal.variance == 1
+
+
+@pytest.mark.parametrize(
+    ("distribution", "lowest"),
+    [
+        (jaxreg.StudentT(3), -np.inf),
+        (jaxreg.F(3, 4), 0),
+        (jaxreg.Gamma(2, 3), 0),
+        (jaxreg.InverseGamma(2, 3), 0),
+    ],
+)
+def test_the_ends_of_the_support(distribution, lowest):
+    ends = np.array([-np.inf, lowest, np.inf])
+    assert distribution.cdf(ends).tolist() == [0, 0, 1]
+    assert distribution.sf(ends).tolist() == [1, 1, 0]
+    assert distribution.log_sf(ends).tolist() == [0, 0, -np.inf]
+    assert distribution.log_prob(ends).tolist() == [-np.inf] * 3
+    assert distribution.quantile([0, 1]).tolist() == [lowest, np.inf]
+    assert np.isnan(distribution.cdf(np.nan))

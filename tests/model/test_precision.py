@@ -1,0 +1,131 @@
+"""The precision contract, on both sides of every switch between kernels."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from oracle import awkward_regression, dataset, exact_fit, regression, relative_error
+
+import jaxreg
+from jaxreg import Status
+
+# Rows (one block up to 256), predictors (fused up to 11), batch (unrolled from 64), weights, intercept.
+CASES = [
+    (9, 1, 70, None, True),
+    (40, 4, 70, "weights", False),
+    (256, 2, 20, "mask", True),
+    (257, 3, 20, "weights", True),
+    (50, 11, 8, None, True),
+    (50, 12, 8, "weights", True),
+    (300, 16, 4, "mask", False),
+]
+NARROWER = {"most_condition": 4, "most_offset": 4, "least_noise": -4}
+
+
+def draw(n, p, batch, rows, **ranges):
+    rng = np.random.default_rng(n * p)
+    pairs = [awkward_regression(rng, n, p, **ranges) for _ in range(batch)]
+    keep = rng.random((batch, n)) < 0.9
+    weights = keep * 10 ** (rng.uniform(-6, 6, (batch, n)) * rng.random((batch, 1)))
+    return *map(np.stack, zip(*pairs, strict=True)), {None: None, "mask": keep, "weights": weights}[
+        rows
+    ]
+
+
+def fit_each(X, y, w, rows, intercept):
+    options = {} if rows is None else {rows: w}
+    posts = jax.device_get(
+        jax.vmap(functools.partial(jaxreg.fit, intercept=intercept))(X, y, **options)
+    )
+    for i in range(len(X)):
+        weights = None if w is None else w[i]
+        yield jax.tree.map(lambda a, i=i: a[i], posts), exact_fit(X[i], y[i], weights, intercept)
+
+
+@pytest.mark.parametrize(("n", "p", "batch", "rows", "intercept"), CASES)
+def test_float64_has_twelve_digits_at_any_scale(n, p, batch, rows, intercept):
+    ranges = (
+        {"most_scale": 150}
+        if intercept
+        else {"most_scale": 150, "most_condition": 4, "most_offset": 2}
+    )
+    for post, exact in fit_each(*draw(n, p, batch, rows, **ranges), rows, intercept):
+        assert post.status == Status.OK
+        assert relative_error(post, exact) < 1e-12
+        assert abs(post.log_marginal - exact.log_marginal) < 1e-11 * n + 1e-14 * abs(
+            exact.log_marginal
+        )
+
+
+@pytest.mark.parametrize(("n", "p", "batch", "rows", "intercept"), CASES)
+def test_float32_is_right_for_the_unrounded_data_or_fails(float32, n, p, batch, rows, intercept):
+    results = fit_each(*draw(n, p, batch, rows, **NARROWER), rows, intercept)
+    passed = [(post, exact) for post, exact in results if post.ok]
+    assert len(passed) >= batch / 4
+    for post, exact in passed:
+        allowed = np.maximum(0.05 * exact.se, 2e-7 * np.abs(exact.coef))
+        assert (np.abs(post.coef - exact.coef) < allowed).all()
+        np.testing.assert_allclose(post.se, exact.se, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(("n", "p"), [(8, 3), (250, 2), (700, 6)])
+def test_dependence_is_always_found(n, p, dtype):
+    rng = np.random.default_rng(n)
+    X = rng.standard_t(3, size=(300, n, p)) + rng.choice([0, 0, 30], size=(300, 1, p))
+    X[::3, :, 0] = rng.random((100, n)) < 0.5
+    X[::3, :2, 0] = 0, 1
+    X = X.astype(dtype)
+    derived = np.einsum("bnp,bp->bn", X[..., 1:], rng.normal(size=(300, p - 1))).astype(dtype)
+    fit = jax.vmap(jaxreg.fit)
+    exact = fit(X, derived).status
+    X[..., 0] = derived
+    singular = fit(X, rng.normal(size=(300, n)).astype(dtype)).status
+    assert set(singular.tolist()) == {Status.RANK_DEFICIENT}
+    assert np.mean(np.asarray(exact) == Status.EXACT_FIT) > 0.99
+    assert Status.OK not in exact.tolist()
+
+
+def test_longley_is_exact_in_float64_and_works_in_float32():
+    X, y = dataset("longley")
+    exact = exact_fit(X, y)
+    assert relative_error(jaxreg.fit(X, y), exact) < 1e-15
+    with jax.enable_x64(False):
+        assert np.abs((jaxreg.fit(X, y).coef - exact.coef) / exact.se).max() < 0.01
+
+
+def test_a_million_calendar_years_work_in_float32(float32):
+    rng = np.random.default_rng(0)
+    year = rng.integers(1990, 2021, 10**6)
+    y = 0.3 * (year - 2000) + rng.normal(size=10**6)
+    post = jaxreg.fit(year, y)
+    assert abs(post.coef[1] - np.polyfit(year - 2000, y, 1)[0]) < 0.05 * post.se[1]
+
+
+def test_float32_that_has_lost_the_data_says_how_to_get_float64(float32):
+    X, y = regression()
+    with pytest.raises(jaxreg.FitError, match="jax_enable_x64") as caught:
+        jaxreg.fit(X, y + 1e7)
+    assert caught.value.status == Status.IMPRECISE
+
+
+def test_many_rows_lose_no_digits():
+    """Whole numbers, so that the exact fit of a few distinct rows is that of all their copies."""
+    X, y = (np.round(100 * a) for a in regression(n=50, p=13))
+    y = y + X @ np.full(13, 1000.0)
+    post = jaxreg.fit(np.tile(X, (3001, 1)), np.tile(y, 3001))
+    exact = exact_fit(X, y, np.full(50, 3001))
+    np.testing.assert_allclose(post.coef, exact.coef, rtol=1e-12)
+    np.testing.assert_allclose(post.s**2 * post.df, exact.s**2 * exact.df, rtol=1e-12)
+
+
+def test_many_responses_are_each_as_accurate_as_one():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20, 3))
+    Y = X @ rng.normal(size=(3, 600)) + rng.normal(size=(20, 600))
+    Y[:, 300], Y[:, 599] = X[:, 0] + 1e-3 * Y[:, 0], X[:, 1] + 1e-11 * Y[:, 0]
+    posts = jaxreg.fit(X, Y)
+    for i in (0, 299, 300, 598, 599):
+        post = jax.tree.map(lambda a, i=i: a[i], posts)
+        assert relative_error(post, exact_fit(X, Y[:, i])) < (1e-8 if i == 599 else 1e-12)
