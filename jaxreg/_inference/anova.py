@@ -1,0 +1,114 @@
+"""The sequential analysis of variance."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._inference.hypotheses import judged_by_f
+from jaxreg._model.batch import batched, nan_unless
+from jaxreg._model.inputs import as_indices
+from jaxreg._model.posterior import Posterior, as_reference
+from jaxreg._numerics.pytree import record, static
+from jaxreg._numerics.tangents import solve_sums
+from jaxreg._table import Table, Tabular, long_form
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+Terms = tuple[tuple[int, ...], ...]
+
+
+@record
+class Anova(Tabular):
+    """The deviance that each term explains, after those before it."""
+
+    df: Float[Array, " terms"]
+    sum_sq: Float[Array, " terms"]
+    statistic: Float[Array, " terms"]
+    p_value: Float[Array, " terms"]
+    residual_df: Float[Array, ""]
+    residual_sum_sq: Float[Array, ""]
+    total_sum_sq: Float[Array, ""]
+    """About the mean, or about zero if there is no intercept."""
+    terms: Terms = static()
+    intercept: bool = static()
+
+    def table(self, names: Sequence[str] | None = None) -> Table:
+        """With a name for each term."""
+        if names is None:
+            names = [" + ".join(f"x{j + 1 - self.intercept}" for j in term) for term in self.terms]
+        if len(names) != len(self.terms):
+            raise ValueError(f"names must have {len(self.terms)} entries, one a term.")
+
+        def column(terms: Any, residual: Any = np.nan, total: Any = np.nan) -> np.ndarray:
+            below = np.stack(np.broadcast_arrays(residual, total, self.residual_df)[:2], axis=-1)
+            return np.concatenate([terms, below], axis=-1)
+
+        df = column(self.df, self.residual_df)
+        sum_sq = column(self.sum_sq, self.residual_sum_sq, self.total_sum_sq)
+        columns = {"df": df, "sum_sq": sum_sq, "mean_sq": sum_sq / df}
+        columns |= {"F": column(self.statistic), "p": column(self.p_value)}
+        labels = [*map(str, names), "Residual", "Total"]
+        rows = long_form(np.shape(self.residual_df), "term", labels, **columns)
+        return Table("Sequential analysis of variance", rows, digits={"p": 3})
+
+
+def anova(post: Posterior, *, terms: Sequence[Sequence[int]] | None = None) -> Anova:
+    """Add the terms in order, and test each against the full model's residual, as R does.
+
+    A term is a group of coefficient indices; by default each slope is one. The intercept, and any
+    slope that is in no term, are in the model from the start.
+
+    >>> print(jaxreg.anova(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 7.0])))
+    Sequential analysis of variance
+    <BLANKLINE>
+    term      df  sum_sq  mean_sq      F       p
+    x1         1   17.11    17.11  31.84  0.0300
+    Residual   2   1.075   0.5375      -       -
+    Total      -   18.19        -      -       -
+    """
+    post = as_reference(post, "anova")
+    if terms is None:
+        terms = [[j] for j in range(post.intercept, post._k)]
+    if not isinstance(terms, Sequence | np.ndarray):
+        raise TypeError("terms must be groups of coefficient indices, as in [[1], [2, 3]].")
+    groups = tuple(as_indices(term, post._k, "A term") for term in terms)
+    listed = as_indices([j for term in groups for j in term], post._k, "terms")
+    if post.intercept and 0 in listed:
+        raise ValueError("Index 0 is the intercept, which is no term. The slopes start at 1.")
+    if not all(groups):
+        raise ValueError("Every term needs at least one index, as in terms=[[1], [2, 3]].")
+    return _anova(post, groups)
+
+
+@functools.partial(batched, static=(1,))
+def _anova(post: Posterior, terms: Terms) -> Anova:
+    listed = [j - post.intercept for term in terms for j in term]
+    order = sorted(set(range(post._p)) - set(listed)) + listed
+    effects = post._basis.effects
+    if order != sorted(order):
+        sums = post.moments._sums.select(order)
+        effects = solve_sums(post.intercept, sums).effects * sums.unit[-1]
+        effects = jnp.where(post._has_estimates, effects, 0)
+    sizes = np.array([len(term) for term in terms], int)
+    owner = np.repeat(np.arange(len(terms)), sizes)
+    sum_sq = (
+        jnp.zeros(len(terms), effects.dtype).at[owner].add(effects[len(order) - len(listed) :] ** 2)
+    )
+    test, residual = judged_by_f(post, sum_sq / post.s**2, sizes), post.df * post.s**2
+    return Anova(
+        df=test.df1,
+        sum_sq=nan_unless(post._has_estimates, sum_sq),
+        statistic=test.statistic,
+        p_value=test.p_value,
+        residual_df=post.df,
+        residual_sum_sq=residual,
+        total_sum_sq=residual + (effects**2).sum(),
+        terms=terms,
+        intercept=post.intercept,
+    )

@@ -1,0 +1,146 @@
+"""Linear functions of the coefficients, and F tests of their values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._distributions.multivariate_t import MultivariateT, squared_distance
+from jaxreg._distributions.scaled_f import F
+from jaxreg._model.batch import batched, nan_unless
+from jaxreg._model.inputs import as_indices
+from jaxreg._model.posterior import Posterior, as_posterior, unit_factor, without_nan
+from jaxreg._numerics.arrays import as_floats, known, require
+from jaxreg._numerics.fused import matmul, total
+from jaxreg._numerics.pytree import record, show
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+
+@record
+class FTest:
+    """`p_value` is the posterior mass outside the HPD region that passes through the value."""
+
+    statistic: Float[Array, ""]
+    df1: Float[Array, ""]
+    df2: Float[Array, ""]
+    p_value: Float[Array, ""]
+
+    def __repr__(self) -> str:
+        return show(self, "statistic", "df1", "df2", "p_value")
+
+
+def contrast(post: Posterior, L: ArrayLike) -> MultivariateT:
+    """The posterior of `L @ β`: `T_df(Lβ̂, s² L V L')`. `L` is `(r, k)`, or `(k,)` for one row.
+
+    Rows of the identity give the marginal of a subset.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+    >>> print(jaxreg.contrast(post, [0, 1]).marginals.sf(1.0).round(3))  # P(slope > 1)
+    [0.934]
+    """
+    return _contrast(post, _as_contrasts(L, as_posterior(post)._k))
+
+
+def f_test(
+    post: Posterior,
+    *,
+    indices: Sequence[int] | None = None,
+    L: ArrayLike | None = None,
+    value: ArrayLike = 0.0,
+) -> FTest:
+    """Test `β[indices] = value`, or `L @ β = value`. With neither, test all the slopes.
+
+    The statistic is `d' (L V L')⁻¹ d / (r s²)`, where `d = Lβ̂ - value` has `r` entries.
+
+    >>> jaxreg.f_test(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]))
+    FTest(statistic=36.125, df1=1, df2=2, p_value=0.026583)
+    """
+    k = as_posterior(post)._k
+    if indices is not None and L is not None:
+        raise TypeError("Give indices or L, not both.")
+    if L is None:
+        chosen = range(post.intercept, k) if indices is None else as_indices(indices, k, "indices")
+        if not chosen:
+            raise ValueError("There is nothing to test. Give some indices, as in indices=[0].")
+        if indices is None and isinstance(value, int | float) and value == 0:
+            return _overall_test(post)
+        L = np.eye(k)[list(chosen)]
+    rows, (target,) = _as_contrasts(L, k), as_floats(value=value)
+    if target.shape not in ((), rows.shape[:1]):
+        raise ValueError(
+            f"value must be one number, or of shape ({len(rows)},). Got {target.shape}."
+        )
+    require(abs(known(target)) < np.inf, "value must be finite.", value=target)
+    return _f_test(post, rows, target)
+
+
+def judged_by_f(post: Posterior, square: Array, df1: Any) -> FTest:
+    """From squared distances in units of `s`, each over `df1` dimensions."""
+    df1, df2 = jnp.asarray(df1, square.dtype), post._basis.df
+    statistic = nan_unless(post.ok, square / df1)
+    return FTest(statistic, df1, post.df, F._of(df1=df1, df2=df2).sf(statistic))
+
+
+def _as_contrasts(L: Any, k: int) -> Float[Array, "r k"]:
+    (rows,) = as_floats(L=L)
+    if np.ndim(rows) not in (1, 2) or rows.shape[-1] != k or not rows.size:
+        raise ValueError(
+            f"L must have shape (r, {k}): a column for each coefficient, with any intercept "
+            f"first. Got {np.shape(rows)}."
+        )
+    rows = known(rows.reshape(-1, k))
+    require(abs(rows) < np.inf, "L must be finite.")
+    message = "The rows of L are linearly dependent. Drop the rows that the others imply."
+    require(
+        len(rows) <= k and _has_full_rank(rows, np if isinstance(rows, np.ndarray) else jnp),
+        message,
+    )
+    return rows
+
+
+def _has_full_rank(L: Any, xp: Any) -> Any:
+    """Whatever the units of the rows or of the coefficients. `xp` is NumPy or `jax.numpy`."""
+    L = L if xp is np else jax.lax.stop_gradient(L)
+    for axis in (1, 0, 1):
+        size = abs(L).max(axis, keepdims=True)
+        L = L / xp.where(size > 0, size, 1)
+    singular_values = xp.linalg.svd(L, compute_uv=False)
+    return singular_values[-1] > singular_values[0] * L.shape[1] * xp.finfo(L.dtype).eps
+
+
+def _linear(post: Posterior, L: Array) -> MultivariateT:
+    valid = post._has_estimates & _has_full_rank(L, jnp)
+    post, basis, L = without_nan(post), post._basis, L.astype(post.s.dtype)
+    loc, factor = total(L * post.coef[None]), matmul(L, unit_factor(post))
+    if post.intercept:  # rows near the data cancel less when measured from its centre
+        constant = L[:, :1]
+        moved = (-(basis.centre[None] * constant) + L[:, 1:]).value
+        terms = jnp.column_stack([constant * basis.level, moved * post.coef[None, 1:]])
+        near = jnp.column_stack([constant * basis.level_root, matmul(moved, basis.root.T)])
+        is_near = total(abs(moved) * post.se[None, 1:]) < total(abs(L) * post.se[None])
+        loc, factor = (
+            jnp.where(is_near, total(terms), loc),
+            jnp.where(is_near[:, None], near, factor),
+        )
+    return MultivariateT._of(basis.df, *nan_unless(valid, (loc, post.s * factor)))
+
+
+_contrast = batched(_linear)
+
+
+@batched
+def _f_test(post: Posterior, L: Array, value: Array) -> FTest:
+    value = jnp.broadcast_to(value.astype(post.s.dtype), len(L))
+    square, _, valid = squared_distance(_linear(post, L), value)
+    return judged_by_f(post, nan_unless(valid, square), len(L))
+
+
+@batched
+def _overall_test(post: Posterior) -> FTest:
+    return judged_by_f(post, total((post._basis.effects / post.s) ** 2), post._p)

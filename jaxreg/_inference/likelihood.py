@@ -1,0 +1,118 @@
+"""The likelihood at any parameter values, and the statistics of its maximum."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._distributions.multivariate_t import as_point
+from jaxreg._model.batch import batched, nan_unless
+from jaxreg._model.moments import Moments
+from jaxreg._model.posterior import Posterior, as_posterior, as_reference
+from jaxreg._numerics.arrays import as_parameters, known, require, same_rank
+from jaxreg._numerics.fused import total
+from jaxreg._numerics.pytree import record, show
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+
+@record
+class FitStatistics:
+    """As R counts them: σ is a parameter, and without an intercept deviances are about zero."""
+
+    r2: Float[Array, ""]
+    adj_r2: Float[Array, ""]
+    log_likelihood: Float[Array, ""]
+    aic: Float[Array, ""]
+    bic: Float[Array, ""]
+    sigma2_mle: Float[Array, ""]
+    """`RSS / n`. The MLE of `β` is `coef`."""
+    total_deviance: Float[Array, ""]
+    explained_deviance: Float[Array, ""]
+    residual_deviance: Float[Array, ""]
+
+    def __repr__(self) -> str:
+        return show(self, *vars(self))
+
+
+def fit_statistics(post: Posterior) -> FitStatistics:
+    """R², the deviances, the maximised likelihood and the information criteria.
+
+    >>> print(jaxreg.fit_statistics(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])).r2.round(4))
+    0.9475
+    """
+    return _fit_statistics(as_reference(post, "fit_statistics"))
+
+
+def deviance(post: Posterior, beta: ArrayLike) -> Float[Array, "..."]:
+    """`Q(β) = Σ w (y - x'β)²`, from the moments alone. Leading axes broadcast as in draws.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+    >>> print(jaxreg.deviance(post, [0, 1]).round(4))
+    9.5
+    """
+    return _deviance(post, as_point(beta, as_posterior(post)._k, "beta"))
+
+
+def log_likelihood(post: Posterior, beta: ArrayLike, phi: ArrayLike) -> Float[Array, "..."]:
+    """`(n log(ϕ / 2π) + Σ log w - ϕ Q(β)) / 2`.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+    >>> print(jaxreg.log_likelihood(post, [0, 1], 1.0).round(4))
+    -8.4258
+    """
+    (precision,) = as_parameters(phi=phi)
+    require(~(known(precision) <= 0), "phi is a precision, and must be positive.", phi=phi)
+    return _log_likelihood(post.moments, deviance(post, beta), precision)
+
+
+@jax.jit
+def _deviance(post: Posterior, beta: Array) -> Array:
+    beta, coef = same_rank(beta.astype(post.s.dtype), post.coef)
+    extra = range(coef.ndim - post.coef.ndim)
+    sums, usable = jax.tree.map(
+        lambda leaf: jax.lax.expand_dims(leaf, extra), (post.moments._sums, post._has_estimates)
+    )
+    slopes = beta[..., post.intercept :]
+    line = jnp.concatenate([-slopes, jnp.ones_like(beta[..., :1])], axis=-1)
+    unit = sums.unit[..., -1]
+    scaled = line * (sums.unit / unit[..., None])
+    about_mean = ((sums.scatter * scaled[..., None, :]).sum(-1) * scaled).sum(-1).value
+    miss = ((sums.mean * line).sum(-1) - beta[..., 0] * int(post.intercept)).value
+    return nan_unless(
+        usable, jnp.maximum(about_mean, 0) * unit * unit + sums.weight.value * miss**2
+    )
+
+
+@jax.jit
+def _log_likelihood(moments: Moments, deviance: Array, phi: Array) -> Array:
+    parts = moments.count, moments._log_weights.value, deviance, phi.astype(deviance.dtype)
+    n, log_weights, deviance, phi = same_rank(*parts)
+    valid = (phi > 0) & ~jnp.isnan(deviance)
+    phi, deviance = jnp.where(valid, phi, 1), jnp.where(valid, deviance, 0)
+    return nan_unless(valid, (n * jnp.log(phi / (2 * math.pi)) + log_weights - phi * deviance) / 2)
+
+
+@batched
+def _fit_statistics(post: Posterior) -> FitStatistics:
+    n, parameters = post.moments.count, post._k + 1
+    residual, explained = post.df * post.s**2, total(post._basis.effects**2)
+    whole = residual + explained
+    log_variance = 2 * jnp.log(post.s) + jnp.log(2 * math.pi * post.df / n)
+    best = (post.moments._log_weights.value - n * (log_variance + 1)) / 2
+    statistics = FitStatistics(
+        r2=explained / whole,
+        adj_r2=1 - residual / whole * (n - int(post.intercept)) / post.df,
+        log_likelihood=best,
+        aic=2 * parameters - 2 * best,
+        bic=jnp.log(n) * parameters - 2 * best,
+        sigma2_mle=residual / n,
+        total_deviance=whole,
+        explained_deviance=explained,
+        residual_deviance=residual,
+    )
+    return nan_unless(post._has_estimates, statistics)

@@ -1,0 +1,46 @@
+"""Priors on which predictors a model includes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg._model.priors import positive_scalar
+from jaxreg._numerics.arrays import known, require
+from jaxreg._numerics.pytree import record
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float
+
+
+@record
+class Bernoulli:
+    """Each predictor is included independently. `Bernoulli(0.5)` is uniform over the models."""
+
+    probability: Float[Array, ""]
+
+    def __init__(self, probability: ArrayLike):
+        value = positive_scalar("probability", probability)
+        require(known(value) < 1, "probability must be below 1.", probability=probability)
+        vars(self).update(probability=value)
+
+    def _log_weight(self, size: Array, most: int) -> Array:
+        chance = self.probability.astype(size.dtype)
+        return size * jnp.log(chance) + (most - size) * jnp.log1p(-chance)
+
+
+@record
+class BetaBinomial:
+    """The chance of inclusion is `Beta(a, b)`. `BetaBinomial(1, 1)` is uniform over model sizes."""
+
+    a: Float[Array, ""]
+    b: Float[Array, ""]
+
+    def __init__(self, a: ArrayLike = 1.0, b: ArrayLike = 1.0):
+        vars(self).update(a=positive_scalar("a", a), b=positive_scalar("b", b))
+
+    def _log_weight(self, size: Array, most: int) -> Array:
+        a, b = (jnp.where(v > 0, v, jnp.nan).astype(size.dtype) for v in (self.a, self.b))
+        return lax.lgamma(a + size) + lax.lgamma(b + (most - size))

@@ -1,0 +1,1 @@
+"""Results as text and tables, with no statistics of their own."""
