@@ -1,0 +1,186 @@
+"""Whether draws could have come from the closed-form posterior."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from numpyro.infer import MCMC
+from scipy import special, stats
+from scipy.linalg import solve_triangular
+
+from jaxreg._distributions.gamma import Gamma
+from jaxreg._distributions.scaled_f import F
+from jaxreg._distributions.student_t import StudentT
+from jaxreg._model.diagnosis import listing, raise_unless_ok
+from jaxreg._model.inputs import coefficient_names
+from jaxreg._model.posterior import Posterior, as_single
+from jaxreg._table import Table, Tabular, long_form
+from jaxreg.mcmc._draws import as_chains
+
+FALSE_ALARM_RATE = 0.01
+LARGEST_R_HAT = 1.01
+LEAST_ESS = 400
+
+# Each statistic is tested by the share of draws between two analytic quantiles, which needs no
+# moment to exist.
+LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+STATISTICS = {"median": (0, 0.5), "IQR": (0.25, 0.75), "5%": (0, 0.05), "95%": (0, 0.95)}
+JOINT = ["beta jointly", "beta given phi"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report(Tabular):
+    """Analytic against sampled. Arrays have a row for each quantity, a column for each statistic."""
+
+    posterior: Posterior
+    draws: dict[str, np.ndarray]
+    quantities: list[str]
+    """The coefficients, `phi`, and two quadratic forms that test the joint shape."""
+    analytic: np.ndarray
+    sampled: np.ndarray
+    z: np.ndarray
+    """Sampled less analytic, in Monte Carlo standard errors."""
+    ess: np.ndarray
+    r_hat: np.ndarray
+    divergences: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        """Of the coefficients."""
+        return self.quantities[: -1 - len(JOINT)]
+
+    @property
+    def threshold(self) -> float:
+        """The `|z|` beyond which a comparison fails, by Bonferroni's bound over all of them."""
+        return float(-special.ndtri(FALSE_ALARM_RATE / (2 * self.z.size)))
+
+    @property
+    def verdict(self) -> Literal["agree", "disagree", "inconclusive"]:
+        if not ((self.r_hat <= LARGEST_R_HAT).all() and (self.ess >= LEAST_ESS).all()):
+            return "inconclusive"
+        return "agree" if (np.abs(self.z) <= self.threshold).all() else "disagree"
+
+    def table(self) -> Table:
+        columns = long_form(
+            (len(self.quantities),), "statistic", list(STATISTICS),
+            analytic=self.analytic, sampled=self.sampled, z=self.z.round(1), ess=self.ess.round(), r_hat=self.r_hat[:, None],
+        )  # fmt: skip
+        quantity = np.array(self.quantities, object)[columns.pop("member")]
+        title = f"Closed form against {self.draws['phi'].size:,} draws: {self.verdict}"
+        return Table(title, {"quantity": quantity} | columns, self._advice(), {"z": 2})
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _advice(self) -> list[str]:
+        def named(flags: np.ndarray) -> str:
+            return listing([self.quantities[i] for i in np.flatnonzero(flags)])
+
+        notes = [f"{self.divergences} transitions diverged."] if self.divergences else []
+        if self.verdict == "inconclusive":
+            unmixed, short = ~(self.r_hat <= LARGEST_R_HAT), ~(self.ess >= LEAST_ESS).all(1)
+            if unmixed.any():
+                notes.append(f"R-hat is not below {LARGEST_R_HAT} for {named(unmixed)}.")
+            if short.any():
+                notes.append(f"There are under {LEAST_ESS} effective draws of {named(short)}.")
+            return [*notes, "Run longer chains, or sample in a better basis, as cross_check does."]
+        rule = (
+            f"Right draws go beyond |z| = {self.threshold:.1f}, in any of the {self.z.size} "
+            f"comparisons, at most {FALSE_ALARM_RATE:.0%} of the time."
+        )
+        if self.verdict == "agree":
+            return [*notes, f"The largest |z| is {np.abs(self.z).max():.1f}.", rule]
+        off = named((np.abs(self.z) > self.threshold).any(1))
+        return [
+            *notes,
+            f"The draws disagree on {off}.",
+            "Check the sampler's prior, likelihood and data.",
+            rule,
+        ]
+
+
+def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) -> Report:
+    """Test draws from any sampler against the closed form.
+
+    `draws` is `{"beta": (chains, draws, k), "phi": (chains, draws)}`, a NumPyro `MCMC` with those
+    sites, or the result of `jaxreg.sample`.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
+    >>> jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000))).verdict
+    'agree'
+    """
+    raise_unless_ok(as_single(post, "compare"))
+    labels = coefficient_names(names, post._p, post.intercept)
+    chains = as_chains(draws, post._k)
+    values, quantiles, slack = _quantities(post, chains["beta"], chains["phi"])
+    sampled = np.quantile(values, LEVELS, axis=(0, 1)).T
+    r_hat, ess = _mixing(values)
+    extra = draws.get_extra_fields() if isinstance(draws, MCMC) else {}
+    return Report(
+        posterior=post,
+        draws=chains,
+        quantities=[*labels, "phi", *JOINT],
+        analytic=_statistics(quantiles),
+        sampled=_statistics(sampled),
+        z=_discrepancy(values, quantiles, slack) * np.sqrt(ess),
+        ess=ess,
+        r_hat=r_hat,
+        divergences=int(np.sum(extra.get("diverging", 0))),
+    )
+
+
+def _quantities(post: Posterior, beta: np.ndarray, phi: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Their draws, their analytic quantiles, and the rounding of those in the posterior's type."""
+    df, k = post.df, post._k
+    laws = StudentT(df), Gamma(df / 2, df / 2), F(k, df), Gamma(k / 2, k / 2)
+    t, gamma, f, chi = (np.asarray(law.quantile(LEVELS.tolist()), float) for law in laws)
+    coef, se, s, basis = jax.tree.map(
+        lambda leaf: np.asarray(leaf, float), (post.coef, post.se, post.s, post._basis)
+    )
+    slopes = beta[..., post.intercept :].reshape(phi.size, -1)
+    square = (solve_triangular(basis.root.T, (slopes - coef[post.intercept :]).T) ** 2).sum(0)
+    if post.intercept:
+        level = beta[..., 0].ravel() + slopes @ (basis.centre.high + basis.centre.low)
+        square += ((level - basis.level) / basis.level_root) ** 2
+    form = square.reshape(phi.shape) / k
+    values = np.dstack([beta, phi, form / s**2, form * phi])
+    quantiles = np.vstack([coef[:, None] + se[:, None] * t, gamma / s**2, f, chi])
+    return values, quantiles, np.finfo(post.s.dtype).eps * np.abs(quantiles[:, 2])
+
+
+def _statistics(quantiles: np.ndarray) -> np.ndarray:
+    at = dict(zip(LEVELS.tolist(), quantiles.T, strict=True)) | {0: 0}
+    return np.column_stack([at[upper] - at[lower] for lower, upper in STATISTICS.values()])
+
+
+def _discrepancy(values: np.ndarray, quantiles: np.ndarray, slack: np.ndarray) -> np.ndarray:
+    """On the arcsine scale, where the share among `n` independent draws has variance `1 / n`."""
+    wanted = np.array([upper - lower for lower, upper in STATISTICS.values()])
+
+    def when_moved(shift: np.ndarray) -> np.ndarray:
+        below = (values[..., None] <= quantiles + shift[:, None]).mean((0, 1))
+        return 2 * (np.arcsin(np.sqrt(wanted)) - np.arcsin(np.sqrt(_statistics(below))))
+
+    return np.median(
+        [when_moved(-slack), when_moved(slack), np.zeros((len(slack), len(wanted)))], axis=0
+    )
+
+
+def _mixing(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """R-hat and effective sizes from the draws' own ranks, so that they hold for wrong draws too."""
+    chains, length, count = values.shape
+    if length < 8:
+        return np.full(count, np.nan), np.full((count, len(STATISTICS)), np.nan)
+    ranks = stats.rankdata(values.reshape(-1, count), axis=0).reshape(values.shape)
+    u = ranks / (chains * length + 1)
+    inside = np.stack([(u > lower) & (u <= upper) for lower, upper in STATISTICS.values()], -1)
+    with np.errstate(all="ignore"):  # a stuck chain gives NaN, which is inconclusive
+        r_hat = np.maximum(*(split_gelman_rubin(score) for score in (u, np.abs(u - 0.5))))
+        ess = effective_sample_size(inside.astype(float))
+    # Antithetic chains can beat independent draws, but the estimate of by how much is noisy.
+    return r_hat, np.where((ess <= 0) | (ess > chains * length), chains * length, ess)

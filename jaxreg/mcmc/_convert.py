@@ -1,0 +1,102 @@
+"""Our distributions as NumPyro's, and draws as ArviZ's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import transforms
+from scipy import stats
+
+from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
+from jaxreg._distributions.multivariate_t import MultivariateT
+from jaxreg._distributions.scaled_f import F
+from jaxreg._distributions.student_t import StudentT
+from jaxreg._model.fit import REFERENCE
+from jaxreg._model.inputs import as_data, as_flag, coefficient_names, column_names
+from jaxreg._numerics.triangular import triangular_root
+from jaxreg._optional import optional
+from jaxreg.mcmc._draws import as_chains
+from jaxreg.mcmc._model import pose
+
+if TYPE_CHECKING:
+    from jaxtyping import ArrayLike
+
+
+def to_numpyro(distribution: Any) -> dist.Distribution:
+    """The same distribution, for use in a NumPyro model.
+
+    >>> print(jaxreg.mcmc.to_numpyro(jaxreg.Gamma(3, 2)).mean)
+    1.5
+    """
+    match distribution:
+        case StudentT(df, loc, scale):
+            return dist.StudentT(df, loc, scale)
+        case Gamma(concentration, rate):
+            return dist.Gamma(concentration, rate)
+        case InverseGamma(concentration, rate):
+            return dist.InverseGamma(concentration, rate)
+        case RootInverseGamma(concentration, rate):
+            return dist.TransformedDistribution(
+                dist.Gamma(concentration, rate), transforms.PowerTransform(-0.5)
+            )
+        case F(df1, df2):
+            log_odds = transforms.SigmoidTransform().inv
+            steps = [
+                log_odds,
+                transforms.AffineTransform(jnp.log(df2 / df1), 1),
+                transforms.ExpTransform(),
+            ]
+            return dist.TransformedDistribution(dist.Beta(df1 / 2, df2 / 2), steps)
+        case MultivariateT(df, loc, factor):
+            root, regular = triangular_root(factor)
+            lower = root.mT * jnp.sign(jnp.diagonal(root, axis1=-2, axis2=-1))[..., None, :]
+            return dist.MultivariateStudentT(
+                df, loc, jnp.where(regular[..., None, None], lower, jnp.nan)
+            )
+    raise TypeError(
+        f"Expected a jaxreg distribution, such as post.beta. Got {type(distribution).__name__}."
+    )
+
+
+def to_arviz(
+    draws: Any,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    intercept: bool = True,
+    weights: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    names: Sequence[str] | None = None,
+) -> Any:
+    """ArviZ's container for `draws`, given as for `compare`, with the pointwise log-likelihood.
+
+    Rows that are out are left out, and the coordinate `row` gives the positions of the rest.
+    """
+    arviz = optional("arviz", "arviz")
+    data = as_data(X, y, weights, mask)
+    problem = pose(data, REFERENCE, as_flag(intercept, "intercept"), np)
+    labels = coefficient_names(
+        column_names(X) if names is None else names, data.X.shape[1], intercept
+    )
+    chains, rows = as_chains(draws, len(labels)), np.flatnonzero(problem.weights)
+    design, observed, weight = (np.asarray(array)[rows] for array in problem[:3])
+    sigma = chains["phi"] ** -0.5
+    pointwise = stats.norm.logpdf(
+        observed, chains["beta"] @ design.T, sigma[..., None] / np.sqrt(weight)
+    )
+    groups = {
+        "posterior": chains | {"sigma": sigma},
+        "log_likelihood": {"y": pointwise},
+        "observed_data": {"y": observed},
+    }
+    axes = {
+        "coords": {"coefficient": labels, "row": rows},
+        "dims": {"beta": ["coefficient"], "y": ["row"]},
+    }
+    if arviz.__version__.startswith("0."):  # the last series that runs on Python 3.11
+        return arviz.from_dict(**groups, **axes)
+    return arviz.from_dict(groups, **axes)

@@ -1,0 +1,59 @@
+import arviz
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose
+from numpyro.infer.util import log_density
+from oracle import regression
+
+import jaxreg
+from jaxreg import mcmc
+
+pytestmark = pytest.mark.usefixtures("lenient")
+X, y = regression(n=16, p=2)
+
+
+def test_numpyros_distributions_have_the_same_density():
+    posts = jaxreg.fit(X, np.c_[y, -y, y**2])
+    for ours in (
+        posts.beta,
+        posts.beta.marginals,
+        posts.phi,
+        posts.sigma2,
+        posts.sigma,
+        jaxreg.F(3, 7),
+    ):
+        at = ours.sample(jax.random.key(0), 2)
+        assert_allclose(mcmc.to_numpyro(ours).log_prob(at), ours.log_prob(at), rtol=1e-6)
+
+
+def test_arviz_gets_names_and_the_pointwise_likelihood():
+    rows = {"weights": np.linspace(0, 2, 16)}
+    post = jaxreg.fit(X, y, **rows)
+    draws = jaxreg.sample(jax.random.key(0), post, (2, 100))
+    data = mcmc.to_arviz(draws, X, y, names=["a", "b"], **rows)
+    assert "beta[b]" in arviz.summary(data).index
+    assert_allclose(
+        data["log_likelihood"]["y"].sum("row"), jaxreg.log_likelihood(post, draws.beta, draws.phi)
+    )
+
+
+def hinge_model():
+    knot = numpyro.sample("knot", dist.Normal(0, 1))
+    mcmc.collapsed("y", jax.nn.relu(X[:, 0] - knot), y, prior=jaxreg.GPrior(16))
+
+
+def test_an_improper_block_has_no_density_and_a_finite_gradient():
+    def density(knot):
+        return log_density(hinge_model, (), {}, {"knot": knot})[0]
+
+    assert density(50.0) == -np.inf
+    assert jax.grad(density)(50.0) == -50
+
+
+def test_each_outer_draw_gets_its_own_posterior():
+    posts = mcmc.collapsed_posteriors(hinge_model, {"knot": np.array([0.0, 0.5])})["y"]
+    want = jaxreg.fit(np.maximum(X[:, 0] - 0.5, 0), y, prior=jaxreg.GPrior(16))
+    assert_allclose(posts.coef[1], want.coef)
