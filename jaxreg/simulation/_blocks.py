@@ -1,0 +1,128 @@
+"""The compiled program that generates, fits and tallies a block of replicates on every device."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxreg._numerics.rows import chunk_values
+from jaxreg.simulation._replicate import Outcome, Protocol
+from jaxreg.simulation._study import numeric
+from jaxreg.simulation._tally import Block, tally_block
+
+
+class Program:
+    """For one condition, and for any other that differs from it only in its numbers."""
+
+    def __init__(
+        self,
+        protocol: Protocol,
+        condition: dict[str, Any],
+        replicates: int,
+        keep: bool,
+        block_size: int | None,
+        devices: Sequence[Any],
+    ):
+        self.replicates, self.devices = replicates, len(devices)
+        self.key = np.asarray(jax.random.key_data(protocol.key))
+        key_kind = jax.random.key_impl(protocol.key)
+
+        def outcome(key: Any, numbers: dict[str, Any], index: jax.Array) -> Outcome:
+            keyed = dataclasses.replace(protocol, key=jax.random.wrap_key_data(key, impl=key_kind))
+            return keyed.outcome(index, condition | numbers)
+
+        rows, self.k = _size(protocol, condition)
+        suited = max(1, chunk_values() // (rows * (self.k + 1)))
+        self.size = min(block_size or suited, -(-replicates // self.devices))
+
+        def on_device(key: Any, numbers: dict[str, Any], start: jax.Array, stop: jax.Array) -> Any:
+            first = start + jax.lax.axis_index("replicates").astype(jnp.uint32) * self.size
+            index = first + jax.lax.iota(jnp.uint32, self.size)
+            outcomes = jax.vmap(functools.partial(outcome, key, numbers))(index)
+            self.layout = jax.tree.map(
+                lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), outcomes
+            )
+            block = tally_block(outcomes, index, index < stop)
+            return jax.tree.map(lambda leaf: leaf[None], block), outcomes if keep else None
+
+        mesh, whole = Mesh(np.array(devices), ("replicates",)), PartitionSpec()
+        spread = jax.shard_map(
+            on_device,
+            mesh=mesh,
+            in_specs=whole,
+            out_specs=PartitionSpec("replicates"),
+            check_vma=False,
+        )
+        step = jax.jit(spread, out_shardings=NamedSharding(mesh, whole))
+        lowered = step.lower(self.key, numeric(condition), np.uint32(0), np.uint32(0))
+        self.step = _compiled(
+            _Source((lowered.as_text(), lowered.out_tree, lowered.in_tree, tuple(devices)), lowered)
+        )
+
+    def blocks(
+        self, condition: dict[str, Any]
+    ) -> Iterator[tuple[list[Block], Outcome | None, int]]:
+        """Each device's tally, the outcomes if they are kept, and how many replicates they hold."""
+        stride, stop = self.size * self.devices, np.uint32(self.replicates)
+
+        def launch(start: int) -> Any:
+            return (
+                self.step(self.key, numeric(condition), np.uint32(start), stop)
+                if start < stop
+                else None
+            )
+
+        running = launch(0)
+        for start in range(0, self.replicates, stride):
+            done, running = (
+                running,
+                launch(start + stride),
+            )  # the host reads one while the next runs
+            tallies, outcomes = jax.tree.map(
+                lambda leaf: np.asarray(leaf.addressable_data(0)), done
+            )
+            count = min(stride, self.replicates - start)
+            kept = jax.tree.map(lambda leaf, count=count: leaf[:count], outcomes)
+            yield [Block(*parts) for parts in zip(*tallies, strict=True)], kept, count
+
+
+def signature(condition: dict[str, Any]) -> tuple[Any, ...]:
+    """Equal for conditions that can share a program."""
+    numbers = numeric(condition)
+    return tuple(jax.typeof(v) if name in numbers else id(v) for name, v in condition.items())
+
+
+def _size(protocol: Protocol, condition: dict[str, Any]) -> tuple[int, int]:
+    def design(numbers: dict[str, Any]) -> Any:
+        return protocol.data(protocol.replicate(0, condition | numbers))[0].X
+
+    try:
+        n, p = jax.eval_shape(design, numeric(condition)).shape
+    except TypeError as error:
+        if numeric(condition) and "concrete" in str(error).lower():
+            error.add_note(
+                "Numeric conditions are traced, so they cannot set a shape. To vary n, generate "
+                "the largest size and return Replicate(..., mask=jnp.arange(largest) < n)."
+            )
+        raise
+    return max(n, 1), p + protocol.intercept
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """Programs are reused by their text. By function, a changed global would go unnoticed."""
+
+    identity: tuple[Any, ...]
+    lowered: Any = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: _Source) -> Any:
+    return source.lowered.compile()

@@ -1,0 +1,159 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import jaxreg
+from jaxreg import Status, simulation
+from jaxreg.simulation import Replicate, _blocks
+
+KEY = jax.random.key(0)
+YEARS = np.arange(2000.0, 2020)
+
+
+def trend(key, slope=0.05, n=20):
+    y = slope * jnp.asarray(YEARS - 2000) + jax.random.normal(key, (20,))
+    return Replicate(YEARS, y, [-2000 * slope, slope], mask=jnp.arange(20) < n)
+
+
+def rare_group(key):
+    x_key, y_key = jax.random.split(key)
+    return jax.random.bernoulli(x_key, 0.2, (8,)), jax.random.normal(y_key, (8,)), [0, 0]
+
+
+def within(estimate, want):
+    return (np.abs(estimate.value - want) < 4 * estimate.mcse).all()
+
+
+def test_calendar_years_in_float32_follow_sampling_theory(float32):
+    study = simulation.grid(KEY, trend, 40_000, {"slope": [0, 0.05, 0.1], "n": [8, 20]})
+    slope, n = (np.array([cell[name] for cell in study.conditions]) for name in ("slope", "n"))
+    sd, critical = np.sqrt(12 / (n**3 - n)), stats.t.ppf(0.975, n - 2)
+    power = stats.nct.sf(critical, n - 2, slope / sd) + stats.nct.sf(critical, n - 2, -slope / sd)
+    wanted = {
+        "coverage": 0.95,
+        "bias": 0,
+        "power": power,
+        "empirical_se": sd,
+        "model_se": sd,
+        "mse": sd**2,
+    }
+    for measure, want in wanted.items():
+        assert within(simulation.Estimate(*(a[:, 1] for a in getattr(study, measure))), want), (
+            measure
+        )
+    assert not study.failures
+    assert len(study.to_frame()) == 6 * 7 * 2
+
+
+def test_null_p_values_and_calibration_ranks_are_uniform():
+    prior = jaxreg.Conjugate(precision=2.0, df=6, s=1)
+
+    def from_prior(key):
+        draw_key, noise_key = jax.random.split(key)
+        truth = jaxreg.sample(draw_key, jaxreg.posterior(jaxreg.Moments.empty(1), prior))
+        x = jnp.arange(5.0)
+        return (
+            x,
+            truth.beta[0] + truth.beta[1] * x + truth.sigma * jax.random.normal(noise_key, (5,)),
+            truth.beta,
+        )
+
+    def rank(key, post, made):
+        return {
+            "rank": post.beta.marginals.cdf(made.true_coef)[1],
+            "p": jaxreg.f_test(post).p_value,
+        }
+
+    ranks = simulation.run(KEY, from_prior, 5000, prior=prior, statistics=rank, keep=True)
+    null = simulation.run(KEY, lambda key: trend(key, 0.0), 5000, statistics=rank, keep=True)
+    for values in (ranks.results.statistics["rank"], null.results.statistics["p"]):
+        assert stats.kstest(values, "uniform").pvalue > 1e-3
+    assert within(null.statistics["p"], 0.5)
+
+
+def test_measures_are_those_of_the_kept_replicates_however_the_work_is_divided():
+    study = simulation.run(KEY, rare_group, 1001, keep=True, block_size=37)
+    alone = simulation.run(KEY, rare_group, 1001, keep=True, devices=jax.devices()[:1])
+    assert_array_equal(study.results.status, alone.results.status)
+    assert_allclose(study.results.coef, alone.results.coef, atol=1e-13)
+    ok = study.results.status == Status.OK
+    error, se = study.results.error[ok], study.results.se[ok]
+    assert study.failures == {Status.RANK_DEFICIENT: (~ok).sum()}
+    assert_allclose(study.bias, [error.mean(0), stats.sem(error)])
+    assert_allclose(study.mse, [(error**2).mean(0), stats.sem(error**2)])
+    assert_allclose(study.empirical_se.value, error.std(0, ddof=1))
+    assert_allclose(study.model_se.value, np.sqrt((se**2).mean(0)))
+    assert "failed as RANK_DEFICIENT" in str(study)
+    assert not study.replay(study.first_failures[Status.RANK_DEFICIENT]).X.any()
+    i = int(np.flatnonzero(ok)[-1])
+    assert_allclose(jaxreg.fit(*study.replay(i)[:2]).coef, study.results.coef[i])
+
+
+def test_float32_sums_do_not_drift_over_many_blocks(float32):
+    def offset(key, post, made):
+        return {"far": 4096 + jax.random.uniform(key)}
+
+    study = simulation.run(KEY, trend, 200_000, statistics=offset, block_size=100, keep=True)
+    assert_allclose(
+        study.statistics["far"].value, study.results.statistics["far"].mean(dtype=float), rtol=1e-9
+    )
+
+
+def test_numeric_conditions_share_one_trace_and_others_do_not():
+    traced = []
+
+    def generate(key, slope, label):
+        traced.append(label)
+        return trend(key, slope)
+
+    simulation.grid(KEY, generate, 10, {"slope": [0, 0.1], "label": ["a"]})
+    few, traced[:] = len(traced), []
+    study = simulation.grid(KEY, generate, 10, {"slope": np.linspace(0, 1, 9), "label": ["a", "b"]})
+    assert len(traced) == 2 * few
+    assert study.power.value.shape == (18, 2)
+
+
+def test_a_changed_closure_is_noticed():
+    noise = np.ones(20)
+
+    def generate(key):
+        return YEARS, jnp.asarray(noise) * jax.random.normal(key, (20,)), [0, 0]
+
+    before = simulation.run(KEY, generate, 100).width.value
+    noise = 2 * noise
+    assert_allclose(simulation.run(KEY, generate, 100).width.value, 2 * before)
+
+
+def test_an_interrupt_gives_back_the_work_done(monkeypatch):
+    blocks = _blocks.Program.blocks
+
+    def interrupted(self, condition):
+        yield next(blocks(self, condition))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_blocks.Program, "blocks", interrupted)
+    study = simulation.run(KEY, trend, 10_000, block_size=50, keep=True, devices=jax.devices()[:1])
+    assert (study.interrupted, study.replicates, len(study.results.coef)) == (True, 50, 50)
+    assert "Interrupted" in str(study)
+
+
+@pytest.mark.parametrize(
+    ("generate", "words"),
+    [
+        (lambda key: (YEARS, YEARS), "Got tuple of length 2"),
+        (lambda key: (YEARS, YEARS, [1]), "k = 2, with the intercept first"),
+        (lambda key: (YEARS, YEARS[1:], [0, 1]), "must return .* a row for each"),
+        (lambda key: (0 * YEARS, YEARS, [0, 1]), "Every replicate failed.* is zero"),
+    ],
+)
+def test_a_bad_generator_is_explained(generate, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        simulation.run(KEY, generate, 10)
+
+
+def test_a_condition_used_as_a_shape_points_to_masks():
+    with pytest.raises(TypeError, match="mask="):
+        simulation.grid(KEY, lambda key, n: (jnp.ones(n), jnp.ones(n), [0, 0]), 10, {"n": [5]})
