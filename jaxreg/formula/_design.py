@@ -1,0 +1,260 @@
+"""From a formula and a frame to a design matrix, and the same encoding for new frames."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import dataclasses
+import re
+import unicodedata
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxreg._model.diagnosis import listing
+from jaxreg._model.inputs import MAX_PREDICTORS
+from jaxreg._numerics.arrays import as_numbers
+from jaxreg._optional import optional
+from jaxreg.formula._frames import Kind, as_column, convert, kind_of, names_of, pd, select
+
+formulaic = optional("formulaic", "formula")
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """The rows that count, and what it takes to encode others in the same way."""
+
+    X: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray | None
+    rows: Any  # the frame's own labels
+    dropped: int
+    columns: Any  # as the formula saw them
+    counts: np.ndarray  # which of the frame's rows these are
+    response: str
+    spec: Any
+    kinds: dict[str, Kind]
+    context: Mapping[str, Any]
+
+    @property
+    def intercept(self) -> bool:
+        return any(term.degree == 0 for term in self.spec.terms)
+
+    def beside_rows(self, column: Any) -> Any:
+        """One of the formula's columns by name, or the rows that count of a column of the frame."""
+        if isinstance(column, str):
+            return select(self.columns, [column])[column]
+        if (
+            isinstance(column, pd.Series)
+            and column.index.is_unique
+            and self.rows.isin(column.index).all()
+        ):
+            return column.loc[self.rows]
+        column = pd.Series(as_column(column))
+        return column[self.counts] if len(column) == len(self.counts) else column
+
+    def encode(self, frame: Any) -> np.ndarray:
+        """A row for each row given, of NaN where a value is missing."""
+        table = select(frame, self.kinds)
+        complete = table.notna().all(axis=1).to_numpy()
+        X = np.full((len(table), self.X.shape[1]), np.nan)
+        if not complete.any():
+            return X
+        table = table[complete]
+        for name, kind in self.kinds.items():
+            if kind not in ("level", "code") and (found := kind_of(table[name], name)) != kind:
+                raise TypeError(
+                    f"Column {name!r} held {kind}s in the fit, but holds {found}s here."
+                )
+        matrix = self._evaluate(_converted(table, self.kinds))
+        _check_finite(matrix, self.spec.column_names, table.index)
+        X[complete] = matrix[:, self.intercept :]
+        return X
+
+    def _evaluate(self, table: Any) -> np.ndarray:
+        """formulaic would encode an unseen level as the baseline, with only a warning."""
+        with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
+            warnings.simplefilter("always")
+            matrix = self.spec.get_model_matrix(table, context=self.context)
+        if not any(w.category is formulaic.errors.DataMismatchWarning for w in caught):
+            return np.asarray(matrix, float)
+        for factor, (_, state) in self.spec.encoder_state.items():
+            if "categories" in state:
+                alone = formulaic.model_matrix(
+                    f"0 + {_quoted(factor, table)}", table, context=self.context
+                )
+                found = alone.model_spec.encoder_state[factor][1]["categories"]
+                if unseen := [level for level in found if level not in state["categories"]]:
+                    raise ValueError(
+                        f"{factor!r} has {listing(list(map(repr, unseen)), 'level')}, which the fit "
+                        f"did not see. It knows {listing(list(map(repr, state['categories'])), most=10)}."
+                    )
+        return np.asarray(matrix, float)
+
+
+def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) -> Design:
+    by_name = isinstance(weights, str)
+    parsed = _parse(
+        formula, [name for name in names_of(frame) if not (by_name and name == weights)]
+    )
+    available = set(names_of(frame))
+    responses, predictors = (
+        _variables(side, available, context) for side in (parsed.lhs, parsed.rhs)
+    )
+    table = select(frame, [*responses, *predictors, *[weights] * by_name])
+    w = (
+        None
+        if weights is None
+        else row_values(table[weights] if by_name else weights, table, "weights")
+    )
+    complete = table.notna().all(axis=1).to_numpy() & (w is None or ~np.isnan(w))
+    counts = complete & (w is None or w != 0)
+    if not counts.any():
+        empty = [repr(name) for name in table if len(table) and table[name].isna().all()]
+        where = f" Every value is missing in {listing(empty, 'column')}." if empty else ""
+        raise ValueError(
+            f"No row is left once those with missing values or zero weight are dropped.{where}"
+        )
+    if not counts.all():
+        table, w = table[counts], None if w is None else w[counts]
+    if w is not None and not (valid := (w > 0) & (w < np.inf)).all():
+        rows = listing(table.index[~valid].tolist(), "row")
+        raise ValueError(f"Weights must be finite and not negative, unlike those of {rows}.")
+
+    kinds = {
+        name: kind_of(table[name], name, asked) for name, asked in (responses | predictors).items()
+    }
+    columns = _converted(table, kinds)
+    for name, asked in predictors.items():
+        if (asked or kinds[name] == "level") and columns[name].nunique() > MAX_PREDICTORS:
+            raise ValueError(
+                f"Column {name!r} has {columns[name].nunique():,} levels, and the limit is "
+                f"{MAX_PREDICTORS:,} coefficients. Leave it out if it only identifies rows."
+            )
+    with np.errstate(all="ignore"):
+        left, right = parsed.get_model_matrix(
+            columns, context=context, output="numpy", na_action="ignore"
+        )
+    if left.shape[1] != 1 or left.model_spec.factor_contrasts:
+        raise ValueError(f"The response, {parsed.lhs}, must be one column of numbers.")
+    y, matrix, spec = np.asarray(left, float), np.asarray(right, float), right.model_spec
+    _check_finite(y, left.model_spec.column_names, table.index)
+    _check_finite(matrix, spec.column_names, table.index)
+    if single := [str(term) for term, indices in spec.term_indices.items() if not indices]:
+        raise ValueError(f"There is only one level in {listing(single, 'term')}. Leave it out.")
+    return Design(
+        X=matrix[:, any(term.degree == 0 for term in spec.terms) :],
+        y=y[:, 0],
+        weights=w,
+        rows=table.index,
+        dropped=int((~complete).sum()),
+        columns=columns,
+        counts=counts,
+        response=left.model_spec.column_names[0],
+        spec=spec,
+        kinds={name: kinds[name] for name in predictors},
+        context=context,
+    )
+
+
+def row_values(values: Any, table: Any, name: str) -> np.ndarray:
+    """A number for each row. A labelled series is matched to the rows by its labels."""
+    if isinstance(values, pd.Series) and not values.index.equals(table.index):
+        if not (values.index.is_unique and table.index.isin(values.index).all()):
+            raise ValueError(f"The labels of {name} are not the frame's. Pass {name}.to_numpy().")
+        values = values.loc[table.index]
+    numbers = np.asarray(as_numbers(values, name), float)
+    if numbers.shape != (len(table),):
+        raise ValueError(
+            f"{name} must be a column's name, or have shape ({len(table)},). Got {numbers.shape}."
+        )
+    return numbers
+
+
+def _parse(formula: str, available: list[str]) -> Any:
+    example = 'as in "y ~ x + g"'
+    if not isinstance(formula, str):
+        raise TypeError(f"The formula comes first, and is a string, {example}.")
+    formula = re.sub(r"`[^`]*`", _readable_by_python, formula)
+    side = formula.partition("~")[0].strip()
+    responses = (
+        _variables(formulaic.Formula(side), set(available), {}) if "~" in formula and side else {}
+    )
+    others = [name for name in available if name not in responses]
+    parsed = formulaic.Formula.from_spec(
+        formula, context={"__formulaic_variables_available__": others}
+    )
+    if not responses or not isinstance(parsed.rhs, formulaic.SimpleFormula):
+        raise ValueError(f"The formula must have a response and one right-hand side, {example}.")
+    return parsed
+
+
+def _readable_by_python(quoted: re.Match[str]) -> str:
+    """Inside a call, formulaic makes a name an identifier, in which Python would change µ or ²."""
+    before = re.sub(r"`[^`]*`", "", quoted.string[: quoted.start()])
+    in_call = sum(map(before.count, "({")) > sum(map(before.count, ")}"))
+    return _normal(quoted[0]) if in_call else quoted[0]
+
+
+def _normal(name: str) -> str:
+    return unicodedata.normalize("NFKC", name)
+
+
+def _variables(side: Any, available: set[str], context: Mapping[str, Any]) -> dict[str, bool]:
+    """The columns that one side reads, each with whether every use of it is inside `C()`.
+
+    formulaic's own list leaves out those inside splines and other stateful transforms.
+    """
+    uses: list[tuple[str, bool]] = []
+    for factor in (factor for term in side for factor in term.factors):
+        if factor.eval_method.value == "lookup":
+            uses.append((factor.expr, False))
+        elif factor.eval_method.value == "python":
+            nodes = list(
+                ast.walk(ast.parse(re.sub(r"`([^`]*)`", lambda m: f"Q({m[1]!r})", factor.expr)))
+            )
+            calls = [node for node in nodes if isinstance(node, ast.Call)]
+            functions = [call.func for call in calls] + [
+                node.value
+                for node in nodes
+                if isinstance(node, ast.Attribute)
+                and getattr(node.value, "id", "") in ("np", "contr")
+            ]
+            names = [
+                node.id for node in nodes if isinstance(node, ast.Name) and node not in functions
+            ]
+            names += [
+                ast.literal_eval(call.args[0])
+                for call in calls
+                if getattr(call.func, "id", "") == "Q"
+            ]
+            known = {*formulaic.transforms.TRANSFORMS, *context, *dir(builtins)} - available
+            uses += [(name, factor.expr.startswith("C(")) for name in names if name not in known]
+    spelt = {_normal(name): name for name in available} | {name: name for name in available}
+    uses = [(spelt.get(name, name), asked) for name, asked in uses]
+    return {name: all(asked for other, asked in uses if other == name) for name, _ in uses}
+
+
+def _converted(table: Any, kinds: Mapping[str, Kind]) -> Any:
+    columns = {name: convert(table[name], kind) for name, kind in kinds.items()}
+    for name, values in columns.items():
+        if kinds[name] == "number":
+            _check_finite(values[:, None], [name], table.index)
+    columns = {_normal(name): values for name, values in columns.items()} | columns
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(table)), copy=False)
+
+
+def _check_finite(matrix: np.ndarray, names: Any, labels: Any) -> None:
+    if not np.isfinite(matrix).all():
+        bad = ~np.isfinite(matrix)
+        j = int(bad.any(0).argmax())
+        rows = listing(labels[bad[:, j]].tolist(), "row")
+        raise ValueError(
+            f"{names[j]!r} is infinite or undefined in {rows}. Mend or drop those rows."
+        )
+
+
+def _quoted(factor: str, table: Any) -> str:
+    return f"`{factor}`" if factor in table else f"{{{factor}}}"

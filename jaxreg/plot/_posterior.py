@@ -1,0 +1,163 @@
+"""Pictures of a posterior."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import jaxreg
+from jaxreg._model.inputs import as_data
+from jaxreg._model.posterior import as_scalar_level
+from jaxreg._table import number
+from jaxreg.plot._canvas import (
+    BLUE,
+    ORANGE,
+    Axes,
+    axes,
+    guide,
+    label_rows,
+    named,
+    percent,
+    points,
+    position,
+)
+
+
+def line(fit: Any, x: Any = None, y: Any = None, *, level: float = 0.95, ax: Axes = None) -> Axes:
+    """The data, the fitted line, and the bands for the line and for a new observation of weight 1.
+
+    A posterior needs its `x` and `y`. A formula may be any function of one numeric column.
+    """
+    post = named(fit)[0]
+    if hasattr(fit, "design"):
+        if list(fit.design.kinds.values()) != ["number"]:
+            raise ValueError("line needs a formula in one numeric column. Try plot.forest.")
+        (name,), response = fit.design.kinds, fit.design.response
+        x, y = fit.design.columns[name].to_numpy(), fit.design.y
+        grid = np.linspace(x.min(), x.max(), 200)
+        X = fit.design.encode({name: grid})
+    else:
+        if post._p != 1 or x is None or y is None:
+            raise ValueError("line needs a fit of one predictor, and its data: line(post, x, y).")
+        name, response = getattr(x, "name", None) or "x", getattr(y, "name", None) or "y"
+        x, y = (np.ravel(array) for array in as_data(x, y)[:2])
+        X = grid = np.linspace(np.nanmin(x), np.nanmax(x), 200)
+    ax, mean = axes(ax, name, response), jaxreg.predict_mean(post, X)
+    for law, alpha, what in (
+        (jaxreg.predict(post, X), 0.12, "a new observation"),
+        (mean, 0.35, "the mean"),
+    ):
+        ax.fill_between(
+            grid,
+            *law.interval(level),
+            color=BLUE,
+            alpha=alpha,
+            lw=0,
+            label=f"{percent(level)} for {what}",
+        )
+    ax.plot(grid, mean.loc, color=BLUE, label="fitted")
+    points(ax, x, y)
+    ax.legend(frameon=False)
+    return ax
+
+
+def forest(
+    fit: Any,
+    *,
+    names: Sequence[str] | None = None,
+    level: float = 0.95,
+    intercept: bool = False,
+    ax: Axes = None,
+) -> Axes:
+    """Each slope, and the intercept if asked, with its 50% and `level` intervals."""
+    post, labels = named(fit, names)
+    shown = slice(int(post.intercept and not intercept and post._p > 0), None)
+    rows = np.arange(len(labels[shown]))
+    ax = axes(ax, f"coefficient, with 50% and {percent(level)} intervals", rows=len(rows))
+    for mass, width in ((level, 1.5), (0.5, 4)):
+        ax.hlines(rows, *np.array(post.interval(mass))[:, shown], color=BLUE, lw=width)
+    ax.plot(post.coef[shown], rows, "o", color=BLUE, mfc="white")
+    guide(ax.axvline, 0)
+    label_rows(ax, labels[shown])
+    return ax
+
+
+def density(
+    fit: Any,
+    coefficient: int | str,
+    *,
+    value: float = 0.0,
+    names: Sequence[str] | None = None,
+    level: float = 0.95,
+    ax: Axes = None,
+) -> Axes:
+    """One coefficient's density, its interval, and the tails with less density than at `value`."""
+    post, labels = named(fit, names)
+    j = position(coefficient, labels)
+    law = jaxreg.StudentT(post.df, post.coef[j], post.se[j])
+    centre, gap = float(law.loc), abs(float(law.loc) - value)
+    reach = 1.6 * (float(law.interval(max(level, 0.95))[1]) - centre)
+    in_view = gap < 2 * reach
+    reach = max(reach, 1.1 * gap * in_view)
+    ax = axes(ax, labels[j], "posterior density")
+
+    def curve(start: float, stop: float) -> tuple[np.ndarray, np.ndarray]:
+        grid = np.linspace(start, stop, 300)
+        return grid, np.exp(law.log_prob(grid))
+
+    ax.plot(*curve(centre - reach, centre + reach), color=BLUE)
+    ax.fill_between(
+        *curve(*law.interval(level)),
+        color=BLUE,
+        alpha=0.25,
+        lw=0,
+        label=f"{percent(level)} interval",
+    )
+    tails = f"p = {number(2 * float(law.sf(centre + gap)), 3)} for {value:g}"
+    for side, label in ((-1, tails), (1, None)):
+        ends = centre + side * min(gap, reach), centre + side * reach
+        ax.fill_between(
+            *curve(*ends), facecolor="none", edgecolor=ORANGE, hatch="////", lw=0, label=label
+        )
+    if in_view:
+        guide(ax.axvline, value)
+    ax.set_ylim(0, 1.3 * float(np.exp(law.log_prob(centre))))
+    ax.legend(frameon=False, ncols=2, loc="upper center")
+    return ax
+
+
+def ellipse(
+    fit: Any,
+    first: int | str,
+    second: int | str,
+    *,
+    names: Sequence[str] | None = None,
+    level: float = 0.95,
+    ax: Axes = None,
+) -> Axes:
+    """The joint HPD region of two coefficients, and the box of their separate intervals."""
+    post, labels = named(fit, names)
+    pair = [position(first, labels), position(second, labels)]
+    joint = jaxreg.contrast(post, np.eye(post._k)[pair])
+    radius = np.sqrt(2 * jaxreg.F(2, post.df).quantile(as_scalar_level(level)).item())
+    angle = np.linspace(0, 2 * np.pi, 200)
+    root = np.linalg.qr(np.asarray(joint.factor).T, mode="r").T
+    outline = np.asarray(joint.loc)[:, None] + radius * root @ [np.cos(angle), np.sin(angle)]
+    ax = axes(ax, *(labels[j] for j in pair))
+    ax.fill(
+        *outline, facecolor=(BLUE, 0.25), edgecolor=BLUE, label=f"{percent(level)} joint region"
+    )
+    xs, ys = np.array(joint.marginals.interval(level)).T
+    ax.plot(
+        xs[[0, 1, 1, 0, 0]],
+        ys[[0, 0, 1, 1, 0]],
+        ":",
+        color=ORANGE,
+        lw=2,
+        label="separate intervals",
+    )
+    ax.plot(*joint.loc, "+", color=BLUE)
+    ax.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return ax

@@ -1,0 +1,113 @@
+"""Pictures of what a fit leaves unexplained.
+
+A posterior needs its `X` and `y`, and any `weights=` or `mask=`. A formula's fit has its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxreg
+from jaxreg._inference.influence import Influence
+from jaxreg._numerics.arrays import as_numbers
+from jaxreg.plot._canvas import BLUE, ORANGE, Axes, axes, guide, named, plain, points
+
+
+def residuals(
+    fit: Any, X: Any = None, y: Any = None, *, against: Any = None, ax: Axes = None, **rows: Any
+) -> Axes:
+    """Standardized residuals against the fitted values, or against any column, in the model or not.
+
+    For a formula's fit, `against` may be the name of one of its columns, or a whole column of the
+    frame that was fitted.
+    """
+    found, _ = _diagnostics(fit, X, y, rows)
+    if against is None:
+        label, values = "fitted value", found.fitted
+    else:
+        if hasattr(fit, "design"):
+            against = fit.design.beside_rows(against)
+        label = getattr(against, "name", None) or "predictor"
+        is_factor = str(getattr(against, "dtype", "")) in ("category", "object", "str", "string")
+        values = (
+            np.array([plain(level) for level in against])
+            if is_factor
+            else as_numbers(against, "against")
+        )
+        if values.shape != found.fitted.shape:
+            raise ValueError(f"against must have shape {found.fitted.shape}. Got {values.shape}.")
+    ax = axes(ax, label, "standardized residual")
+    points(ax, values, found.standardized, BLUE)
+    guide(ax.axhline, 0)
+    return ax
+
+
+def qq(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) -> Axes:
+    """Studentized residuals against the quantiles of the T distribution that they should follow."""
+    ordered = np.sort(_diagnostics(fit, X, y, rows)[0].studentized)
+    ordered, df = ordered[~np.isnan(ordered)], float(named(fit)[0].df) - 1
+    ax = axes(ax, f"quantile of T on {df:g} df", "studentized residual")
+    points(
+        ax,
+        jaxreg.StudentT(df).quantile((np.arange(len(ordered)) + 0.5) / len(ordered)),
+        ordered,
+        BLUE,
+    )
+    guide(ax.axline, (0, 0), slope=1)
+    return ax
+
+
+def scale_location(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) -> Axes:
+    """The size of the residuals against the fitted values. It is level if the variance is right."""
+    found, _ = _diagnostics(fit, X, y, rows)
+    ax = axes(ax, "fitted value", "√|standardized residual|")
+    size = np.sqrt(np.abs(found.standardized))
+    points(ax, found.fitted, size, BLUE)
+    guide(ax.axhline, np.nanmean(size))
+    ax.set_ylim(bottom=0)
+    return ax
+
+
+def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) -> Axes:
+    """Residuals against leverage, with contours of Cook's distance and its largest three labelled."""
+    found, labels = _diagnostics(fit, X, y, rows)
+    ax = axes(ax, "leverage", "standardized residual")
+    points(ax, found.leverage, found.standardized, BLUE)
+    for i in np.argsort(-found.cooks_distance)[:3]:
+        at = found.leverage[i], found.standardized[i]
+        ax.annotate(
+            plain(labels[i]), at, xytext=(4, 3), textcoords="offset points", fontsize="small"
+        )
+    reach = 1.2 * max(2.5, np.nanmax(np.abs(found.standardized)))
+    ax.set(xlim=(0, 1.15 * np.nanmax(found.leverage)), ylim=(-reach, reach))
+    h = np.linspace(0, min(ax.get_xlim()[1], 1), 200)[1:]
+    for distance, style in ((0.5, ":"), (1, "--")):
+        bound = np.sqrt(distance * named(fit)[0]._k * (1 - h) / h)
+        if bound.min() < reach:
+            ax.plot(
+                np.r_[h, np.nan, h],
+                np.r_[bound, np.nan, -bound],
+                style,
+                color=ORANGE,
+                label=f"Cook's distance {distance}",
+            )
+            ax.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    guide(ax.axhline, 0)
+    return ax
+
+
+def _diagnostics(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> tuple[Influence, Any]:
+    """And a label for each row."""
+    post, labels = named(fit)[0], getattr(y, "index", None) if hasattr(y, "iloc") else None
+    if hasattr(fit, "design"):
+        X, y, labels, rows = (
+            fit.design.X,
+            fit.design.y,
+            fit.design.rows,
+            {"weights": fit.design.weights},
+        )
+    found = jax.device_get(jaxreg.influence(post, X, y, **rows))
+    return found, range(len(found.fitted)) if labels is None else labels

@@ -1,0 +1,120 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose
+from oracle import exact_fit
+
+import jaxreg
+from jaxreg import formula
+
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame(
+    {
+        "y": RNG.normal(size=24),
+        "dose (µg)": RNG.integers(1, 20, 24),
+        "x": RNG.uniform(1, 3, 24),
+        "site": list("abc") * 8,
+        "treated": RNG.random(24) < 0.5,
+    }
+)
+X = np.c_[FRAME["dose (µg)"], FRAME.x, FRAME.site == "b", FRAME.site == "c", FRAME.treated]
+EXACT = exact_fit(X, FRAME.y)
+HELD_AS = {
+    "pandas": FRAME,
+    "dict": FRAME.to_dict("list"),
+    "polars": pl.from_pandas(FRAME),
+    "nullable": FRAME.convert_dtypes(),
+    "Arrow": FRAME.convert_dtypes(dtype_backend="pyarrow"),
+    "objects": FRAME.astype(object),
+    "unused level": FRAME.assign(site=pd.Categorical(FRAME.site, list("zabc"))),
+    "shuffled": FRAME.sample(frac=1, random_state=0),
+    "repeated index": FRAME.set_axis([7] * 24),
+}
+
+
+@pytest.mark.parametrize("frame", HELD_AS.values(), ids=HELD_AS)
+def test_frames_as_people_hold_them(frame):
+    fitted = formula.fit("y ~ .", frame)
+    assert fitted.names == ["Intercept", "dose (µg)", "x", "site[T.b]", "site[T.c]", "treated"]
+    assert_allclose(fitted.posterior.coef, EXACT.coef)
+    assert_allclose(fitted.predict(frame).loc, fitted.influence().fitted)
+
+
+def test_missing_rows_are_dropped_with_their_weights_and_counted():
+    weights = np.linspace(1, 2, 24)
+    frame = FRAME.assign(w=weights, unused=np.nan).set_axis(range(100, 124)).convert_dtypes()
+    frame.loc[101, "site"] = frame.loc[102, "y"] = frame.loc[103, "w"] = None
+    weights[1:4] = 0
+    for given in ("w", frame.w[::-1], frame.w.to_numpy(float, na_value=np.nan)):
+        fitted = formula.fit("y ~ . - unused - w", frame, weights=given)
+        assert_allclose(fitted.posterior.se, exact_fit(X, FRAME.y, weights).se)
+    assert "3 rows dropped" in str(fitted)
+    assert fitted.influence().index[:2].tolist() == [100, 104]
+    assert np.flatnonzero(np.isnan(fitted.predict(frame).loc)).tolist() == [1]
+
+
+def test_new_frames_are_encoded_as_in_the_fit():
+    fitted = formula.fit("y ~ bs(x, df=4) + site * center(`dose (µg)`) + C(treated)", FRAME)
+    assert_allclose(fitted.predict_mean(FRAME.iloc[[5], ::-1]).loc, fitted.influence().fitted[[5]])
+
+
+def test_tests_by_name_and_nested_fits_in_either_order():
+    large, small = (formula.fit(text, FRAME) for text in ("y ~ site + poly(x, 2)", "y ~ x"))
+    rss = [fitted.posterior.s**2 * fitted.posterior.df for fitted in (small, large)]
+    for pair in ((small, large), (large, small)):
+        assert_allclose(formula.compare(*pair).statistic, (rss[0] - rss[1]) / 3 / (rss[1] / 19))
+    assert_allclose(large.f_test("poly(x, 2)").p_value, large.anova()["p"][1])
+    difference = large.contrast({"site[T.b]": 1, "site[T.c]": -1})
+    assert_allclose(difference.loc, large.posterior.coef[1] - large.posterior.coef[2])
+    with pytest.raises(ValueError, match="Did you mean 'site'"):
+        large.f_test("sit")
+    with pytest.raises(ValueError, match="not a restriction"):
+        formula.compare(large, formula.fit("y ~ treated", FRAME))
+    with pytest.raises(ValueError, match="different rows"):
+        formula.compare(large, formula.fit("y ~ x", FRAME[1:]))
+
+
+def test_dates_are_days_whatever_their_resolution():
+    days = pd.Timestamp("2020-01-01") + pd.to_timedelta(FRAME["dose (µg)"], unit="D")
+    fitted = formula.fit("y ~ day", FRAME.assign(day=days))
+    assert_allclose(fitted.posterior.coef[1], exact_fit(X[:, 0], FRAME.y).coef[1])
+    assert "days since 1970-01-01" in str(fitted)
+    assert_allclose(fitted.predict({"day": days.dt.date}).loc, fitted.influence().fitted)
+
+
+def test_a_prior_and_the_callers_own_function():
+    fitted = formula.fit(
+        "y ~ twice(x)", FRAME, prior=jaxreg.GPrior(1), context={"twice": lambda x: 2 * x}
+    )
+    assert_allclose(fitted.posterior.coef[1], exact_fit(FRAME.x, FRAME.y).coef[1] / 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "words"),
+    [
+        ("y ~ x", {"x": ["1,5", "2,25", "3"] * 8}, "'x' holds numbers as text"),
+        ("y ~ x", {"x": [1.5, 2.5, "n/a"] * 8}, "'x' holds numbers as text.*n/a"),
+        ("y ~ x", {"x": ["2020-01-02", "2020-01-03"] * 12}, "dates as text"),
+        ("y ~ x", {"x": [1, 2, np.inf] * 8}, "'x' is infinite"),
+        ("y ~ np.log(x - 2)", {}, r"log\(x - 2\)' is infinite or undefined"),
+        ("y ~ center(Site)", {}, "no column 'Site'. Did you mean 'site'"),
+        ("y ~ x + z", {"z": 2 * FRAME.x}, "'z' .* linear function of column 'x'"),
+        ("y ~ x + site", {"site": "a"}, "only one level in term site"),
+        ("y ~ x", {"x": np.nan}, "missing in column 'x'"),
+        ("site ~ x", {}, "one column of numbers"),
+        ("x + site", {}, "must have a response"),
+    ],
+)
+def test_a_bad_column_is_named_with_its_cause(text, columns, words):
+    with pytest.raises(ValueError, match=words):
+        formula.fit(text, FRAME.assign(**columns))
+
+
+@pytest.mark.parametrize(
+    ("term", "new"), [("site", {"site": ["harbour"]}), ("C(code)", {"code": [77]})]
+)
+def test_an_unseen_level_is_named(term, new):
+    fitted = formula.fit(f"y ~ {term}", FRAME.assign(code=[1, 2] * 12))
+    with pytest.raises(ValueError, match=r"(site.*harbour|code.*77)"):
+        fitted.predict(new)
