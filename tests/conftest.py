@@ -19,3 +19,10 @@ def _forget_compiled_programs():
     """Each program maps memory, and a process may hold only so many mappings."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def lenient():
+    """JAX's default promotion rules, which NumPyro and users' own code rely on."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield

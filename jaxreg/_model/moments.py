@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -17,6 +17,7 @@ from jaxreg._model.inputs import Data, as_data
 from jaxreg._model.rounding import tie_rate
 from jaxreg._model.status import Status, first_fault
 from jaxreg._numerics.arrays import as_parameters, known, require
+from jaxreg._numerics.devices import fold, from_all, whatever_the_sharding
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor
 from jaxreg._numerics.fused import largest
@@ -84,14 +85,22 @@ class Moments:
 
 
 def moments(
-    X: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None, mask: ArrayLike | None = None
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> Moments:
     """Reduce rows to their moments. The arguments are those of `fit`, and any `n` will do.
+
+    Inside `jax.shard_map`, `axis_name` merges the rows of all the devices along that axis.
 
     >>> print(jaxreg.moments([1, 2, 3], [2, 4, 9]).mean)
     [2. 5.]
     """
-    return _moments(as_data(X, y, weights, mask))
+    own = _moments(as_data(X, y, weights, mask))
+    return own if axis_name is None else fold(_merge, from_all(own, axis_name))
 
 
 def merge(first: Moments, *others: Moments) -> Moments:
@@ -135,9 +144,12 @@ def as_moments(value: Any, example: str) -> Moments:
 
 
 def each_response(function: Callable[[Data], T], data: Data) -> T:
-    if data.y.ndim == 1:
-        return function(data)
-    return jax.vmap(lambda y: function(data._replace(y=y)), in_axes=1)(data.y)
+    def of_all(data: Data) -> T:
+        if data.y.ndim == 1:
+            return function(data)
+        return jax.vmap(lambda y: function(data._replace(y=y)), in_axes=1)(data.y)
+
+    return whatever_the_sharding(of_all, data)
 
 
 def reduce_rows(data: Data, intercept: bool) -> tuple[Moments, Factor]:

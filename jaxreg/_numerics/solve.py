@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from jaxreg._numerics.devices import Spread, fold
 from jaxreg._numerics.factor import (
     Factor,
     cancelled,
@@ -30,7 +31,7 @@ from jaxreg._numerics.products import is_fused
 from jaxreg._numerics.pytree import record
 from jaxreg._numerics.refine import refine
 from jaxreg._numerics.rows import BLOCK_ROWS, Rows
-from jaxreg._numerics.sums import Sums, exact_sums, plain_sums, typical_row
+from jaxreg._numerics.sums import Sums, combine, exact_sums, plain_sums, typical_row
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Shaped
@@ -60,7 +61,7 @@ def solve(
 def _batch_solver(intercept: bool) -> Callable[[Rows], Solution]:
     @jax.custom_batching.custom_vmap
     def solver(batch: Rows) -> Solution:
-        return _solve_batch(batch, intercept)
+        return _solve_on_devices(batch, intercept)
 
     @solver.def_vmap
     def fold_axis(size: int, mapped: list[Rows], batch: Rows) -> tuple[Solution, Solution]:
@@ -88,6 +89,49 @@ def _batch_solver(intercept: bool) -> Callable[[Rows], Solution]:
         return solved, jax.tree.map(lambda _: True, solved)
 
     return solver
+
+
+def _solve_on_devices(batch: Rows, intercept: bool) -> Solution:
+    """Devices share out the designs if there are enough, else the responses or the rows."""
+    spread, jobs = Spread(batch), Jobs(batch)
+    if spread.devices == 1:
+        return _solve_batch(batch, intercept)
+
+    def solve_part(part: Rows) -> Solution:
+        return _solve_batch(part, intercept)
+
+    if jobs.designs >= spread.devices:
+        axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, batch)
+        batch = jax.tree.map(lambda leaf: spread.padded(leaf, 0) if len(leaf) > 1 else leaf, batch)
+        return jax.tree.map(
+            lambda leaf: leaf[: jobs.designs], spread.share(solve_part, batch, axes)
+        )
+    if jobs.responses > jobs.n:
+
+        def by_response(part: Rows) -> Solution:
+            return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), solve_part(part))
+
+        batch = Rows(batch.X, spread.padded(batch.Y, 1), batch.weights)
+        solved = spread.share(by_response, batch, Rows(None, 1, None))
+        return jax.tree.map(lambda leaf: leaf[: jobs.responses].swapaxes(0, 1), solved)
+
+    def sums_of(part: Rows) -> tuple[Sums, Array]:
+        solved = solve_part(part)
+        return jax.tree.map(lambda leaf: leaf[None], (solved.sums, solved.in_double_words))
+
+    def joined(parts: Sums, in_double_words: Array) -> Solution:
+        sums = fold(combine, parts)
+        return Solution(sums, exact_factor(sums, intercept).of_response(0), in_double_words.all())
+
+    if extra := -jobs.n % spread.devices:
+        weights = jnp.ones((1, jobs.n), bool) if batch.weights is None else batch.weights
+        batch = Rows(
+            spread.padded(batch.X, 1),
+            spread.padded(batch.Y, 2),
+            jnp.pad(weights, ((0, 0), (0, extra))),
+        )
+    parts = spread.share(sums_of, batch, Rows(1, 2, None if batch.weights is None else 1))
+    return jax.vmap(jax.vmap(joined, 1), 1)(*parts)
 
 
 def _solve_batch(batch: Rows, intercept: bool) -> Solution:
