@@ -23,7 +23,9 @@ class Spread:
         stated = jax.tree.leaves([tuple(sharding.spec) for sharding in shardings])
         kinds = dict(zip(self.mesh.axis_names, self.mesh.axis_types, strict=True))
         self.explicit = tuple(name for name in kinds if name in stated)
-        self.axes = tuple(name for name, kind in kinds.items() if kind == AxisType.Auto or name in stated)
+        self.axes = tuple(
+            name for name, kind in kinds.items() if kind == AxisType.Auto or name in stated
+        )
         self.devices = math.prod(self.mesh.shape[name] for name in self.axes)
 
     def share(self, function: Callable[[Any], T], tree: Any, axes: Any) -> T:
