@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose
 from oracle import exact_fit
@@ -94,7 +95,7 @@ def test_a_prior_and_the_callers_own_function():
     ("text", "columns", "words"),
     [
         ("y ~ x", {"x": ["1,5", "2,25", "3"] * 8}, "'x' holds numbers as text"),
-        ("y ~ x", {"x": [1.5, 2.5, "n/a"] * 8}, "'x' holds numbers as text.*n/a"),
+        ("y ~ x", {"x": [1.5, "", "n/a"] * 8}, "'x' holds numbers as text.*1.5"),
         ("y ~ x", {"x": ["2020-01-02", "2020-01-03"] * 12}, "dates as text"),
         ("y ~ x", {"x": [1, 2, np.inf] * 8}, "'x' is infinite"),
         ("y ~ np.log(x - 2)", {}, r"log\(x - 2\)' is infinite or undefined"),
@@ -118,3 +119,39 @@ def test_an_unseen_level_is_named(term, new):
     fitted = formula.fit(f"y ~ {term}", FRAME.assign(code=[1, 2] * 12))
     with pytest.raises(ValueError, match=r"(site.*harbour|code.*77)"):
         fitted.predict(new)
+
+
+def test_a_transform_cannot_turn_a_missing_level_into_the_baseline():
+    for term in ("cut(x, [1, 1.5, 2])", "C(site, levels=['a', 'b'])"):
+        with pytest.raises(ValueError, match=r"undefined|leaves out"):
+            formula.fit(f"y ~ {term}", FRAME, context={"cut": pd.cut})
+    with pytest.raises(ValueError, match="undefined"):
+        formula.fit("y ~ cut(x, [1, 2, 3])", FRAME, context={"cut": pd.cut}).predict({"x": [50]})
+
+
+def test_a_transform_that_depends_on_the_other_rows_cannot_predict():
+    with pytest.raises(ValueError, match=r"center\(\)"):
+        formula.fit("y ~ I(x - np.mean(x))", FRAME).predict(FRAME[:2])
+
+
+def test_a_dict_of_mixed_columns_pairs_rows_by_position():
+    shuffled = HELD_AS["shuffled"]
+    fitted = formula.fit("y ~ x", {"y": shuffled.y, "x": pl.Series(shuffled.x.to_numpy())})
+    assert_allclose(fitted.posterior.coef, exact_fit(FRAME.x, FRAME.y).coef)
+
+
+def test_parquet_tables_batches_and_dictionaries(tmp_path):
+    FRAME.astype({"site": "category"}).to_parquet(tmp_path / "f")
+    for frame in (
+        pq.read_table(tmp_path / "f"),
+        pd.read_parquet(tmp_path / "f", dtype_backend="pyarrow"),
+    ):
+        assert_allclose(formula.fit("y ~ .", frame).posterior.coef, EXACT.coef)
+    batches = pq.ParquetFile(tmp_path / "f").iter_batches(10)
+    post = jaxreg.fit_blocks((batch.select(["x"]), batch["y"]) for batch in batches)
+    assert_allclose(post.coef, exact_fit(FRAME.x, FRAME.y).coef)
+
+
+def test_the_parts_of_a_date_can_be_factors():
+    frame = FRAME.assign(day=pd.date_range("2020-01-20", periods=24))
+    assert formula.fit("y ~ C(day.dt.month)", frame).names[1] == "C(day.dt.month)[T.2]"

@@ -1,5 +1,7 @@
 """Shapes, types, data and transformations that the kernels were not tuned on."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +44,7 @@ def main():
         (50, 60, 120, 3),
     ]:
         label = " × ".join(f"{size:,}" for size in shape)
-        compare(label, lambda f, depth=len(shape) - 2: mapped(f, depth), *problems(*shape))
+        compare(label, functools.partial(mapped, depth=len(shape) - 2), *problems(*shape))
     X, y = problems(9000, 70, 6)
     compare("9,000 × 70 × 6 in float32", jax.vmap, X.astype(np.float32), y.astype(np.float32))
     compare("the same in float64, `vmap` of `grad`", lambda f: jax.vmap(gradient(f)), X, y)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 
 from jaxreg._distributions.scaled_f import ScaledF
-from jaxreg._distributions.univariate import as_level, evaluate, tail_area
+from jaxreg._distributions.univariate import as_tail, evaluate
 from jaxreg._numerics.gamma_draws import unit_gamma
 from jaxreg._numerics.highest_density import level_set
 from jaxreg._numerics.pytree import record
@@ -27,7 +27,7 @@ class GammaFamily(ScaledF):
 
     def hpd(self, level: ArrayLike = 0.95) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         """The shortest `(lower, upper)` with probability `level`. Its tails are not equal."""
-        return evaluate(self, "_hpd", as_level(level))
+        return evaluate(self, "_hpd", as_tail(level))
 
     def __init__(self, concentration: ArrayLike, rate: ArrayLike):
         rule = "a positive, finite concentration and rate"
@@ -46,8 +46,8 @@ class GammaFamily(ScaledF):
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self._form()[2] * unit_gamma(key, self.concentration, shape) ** self._GAMMA_POWER
 
-    def _hpd(self, level: Array) -> tuple[Array, Array]:
-        ends = level_set(2 * tail_area(level), self.concentration, self._GAMMA_POWER)
+    def _hpd(self, tail: Array) -> tuple[Array, Array]:
+        ends = level_set(2 * tail, self.concentration, self._GAMMA_POWER)
         first, second = (self._form()[2] * end**self._GAMMA_POWER for end in ends)
         return (first, second) if self._GAMMA_POWER > 0 else (second, first)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._distributions.student_t import StudentT, with_variance
-from jaxreg._distributions.univariate import as_level, as_shape, common_type, tail_area
+from jaxreg._distributions.univariate import as_shape, as_tail, common_type
 from jaxreg._numerics import student, variance_ratio
 from jaxreg._numerics.arrays import as_floats, as_parameters, known, require, same_rank
 from jaxreg._numerics.fused import matmul
@@ -90,7 +90,7 @@ class MultivariateT:
 
     def in_hpd(self, x: ArrayLike, level: ArrayLike = 0.95) -> Bool[Array, "..."]:
         """Whether `x` is in the smallest region, an ellipsoid, with probability `level`."""
-        mass, least = same_rank(self.mass_outside(x), 2 * tail_area(jnp.asarray(as_level(level))))
+        mass, least = same_rank(self.mass_outside(x), 2 * jnp.asarray(as_tail(level)))
         return mass >= least
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... k"]:

@@ -83,7 +83,7 @@ class Univariate:
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         """The `(lower, upper)` that leave `(1 - level) / 2` in each tail."""
-        return evaluate(self, "_checked_interval", as_level(level))
+        return evaluate(self, "_interval", as_tail(level))
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "..."]:
         """Independent draws, of shape `shape + self.shape`, differentiable in the parameters."""
@@ -91,9 +91,6 @@ class Univariate:
 
     def _checked_quantile(self, q: Array) -> Array:
         return self._quantile(jnp.where((q >= 0) & (q <= 1), q, jnp.nan))
-
-    def _checked_interval(self, level: Array) -> tuple[Array, Array]:
-        return self._interval(tail_area(level))
 
     if TYPE_CHECKING:
 
@@ -103,16 +100,14 @@ class Univariate:
         def _sample(self, key: Array, shape: tuple[int, ...]) -> Array: ...
 
 
-def as_level(level: ArrayLike) -> Any:
-    """A probability strictly between 0 and 1."""
-    value = level if type(level) is float else as_parameters(level=level)[0]
+def as_tail(level: ArrayLike) -> Any:
+    """`(1 - level) / 2`, worked out before a Python number is rounded to float32."""
+    value = level if isinstance(level, float) else as_parameters(level=level)[0]
     inside = (known(value) > 0) & (known(value) < 1)
     require(inside, "level must lie strictly between 0 and 1, as in level=0.95.", level=level)
-    return value
-
-
-def tail_area(level: Array) -> Array:
-    return jnp.where((level > 0) & (level < 1), (1 - level) / 2, jnp.nan)
+    if isinstance(value, float):
+        return (1 - float(value)) / 2
+    return jnp.where(inside, (1 - value) / 2, jnp.nan)
 
 
 def as_shape(shape: int | tuple[int, ...]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxreg._inference.hypotheses import judged_by_f
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.inputs import as_indices
-from jaxreg._model.posterior import Posterior, as_reference
+from jaxreg._model.posterior import Posterior, as_reference, standard_effects
 from jaxreg._numerics.pytree import record, static
 from jaxreg._numerics.tangents import solve_sums
 from jaxreg._table import Table, Tabular, long_form
@@ -97,13 +97,16 @@ def _anova(post: Posterior, terms: Terms) -> Anova:
         effects = jnp.where(post._has_estimates, effects, 0)
     sizes = np.array([len(term) for term in terms], int)
     owner = np.repeat(np.arange(len(terms)), sizes)
-    sum_sq = (
-        jnp.zeros(len(terms), effects.dtype).at[owner].add(effects[len(order) - len(listed) :] ** 2)
-    )
-    test, residual = judged_by_f(post, sum_sq / post.s**2, sizes), post.df * post.s**2
+
+    def by_term(effects: Array) -> Array:
+        squares = effects[len(order) - len(listed) :] ** 2
+        return jnp.zeros(len(terms), effects.dtype).at[owner].add(squares)
+
+    test = judged_by_f(post, by_term(standard_effects(post, effects)), sizes)
+    residual = post.df * post.s**2
     return Anova(
         df=test.df1,
-        sum_sq=nan_unless(post._has_estimates, sum_sq),
+        sum_sq=nan_unless(post._has_estimates, by_term(effects)),
         statistic=test.statistic,
         p_value=test.p_value,
         residual_df=post.df,

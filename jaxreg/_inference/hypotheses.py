@@ -13,10 +13,16 @@ from jaxreg._distributions.multivariate_t import MultivariateT, squared_distance
 from jaxreg._distributions.scaled_f import F
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.inputs import as_indices
-from jaxreg._model.posterior import Posterior, as_posterior, unit_factor, without_nan
-from jaxreg._numerics.arrays import as_floats, known, require
+from jaxreg._model.posterior import (
+    Posterior,
+    as_posterior,
+    standard_effects,
+    unit_factor,
+    without_nan,
+)
+from jaxreg._numerics.arrays import as_floats, as_numbers, known, require
 from jaxreg._numerics.fused import matmul, total
-from jaxreg._numerics.pytree import record, show
+from jaxreg._numerics.pytree import is_traced, record, show
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -44,7 +50,7 @@ def contrast(post: Posterior, L: ArrayLike) -> MultivariateT:
     >>> print(jaxreg.contrast(post, [0, 1]).marginals.sf(1.0).round(3))  # P(slope > 1)
     [0.934]
     """
-    return _contrast(post, _as_contrasts(L, as_posterior(post)._k))
+    return _contrast(post, *_as_contrasts(L, as_posterior(post)._k))
 
 
 def f_test(
@@ -71,13 +77,13 @@ def f_test(
         if indices is None and isinstance(value, int | float) and value == 0:
             return _overall_test(post)
         L = np.eye(k)[list(chosen)]
-    rows, (target,) = _as_contrasts(L, k), as_floats(value=value)
+    (rows, independent), (target,) = _as_contrasts(L, k), as_floats(value=value)
     if target.shape not in ((), rows.shape[:1]):
         raise ValueError(
             f"value must be one number, or of shape ({len(rows)},). Got {target.shape}."
         )
     require(abs(known(target)) < np.inf, "value must be finite.", value=target)
-    return _f_test(post, rows, target)
+    return _f_test(post, rows, independent, target)
 
 
 def judged_by_f(post: Posterior, square: Array, df1: Any) -> FTest:
@@ -87,7 +93,8 @@ def judged_by_f(post: Posterior, square: Array, df1: Any) -> FTest:
     return FTest(statistic, df1, post.df, F._of(df1=df1, df2=df2).sf(statistic))
 
 
-def _as_contrasts(L: Any, k: int) -> Float[Array, "r k"]:
+def _as_contrasts(L: Any, k: int) -> tuple[Float[Array, "r k"], Any]:
+    """And whether the rows are independent, judged before they are rounded."""
     (rows,) = as_floats(L=L)
     if np.ndim(rows) not in (1, 2) or rows.shape[-1] != k or not rows.size:
         raise ValueError(
@@ -97,11 +104,11 @@ def _as_contrasts(L: Any, k: int) -> Float[Array, "r k"]:
     rows = known(rows.reshape(-1, k))
     require(abs(rows) < np.inf, "L must be finite.")
     message = "The rows of L are linearly dependent. Drop the rows that the others imply."
-    require(
-        len(rows) <= k and _has_full_rank(rows, np if isinstance(rows, np.ndarray) else jnp),
-        message,
-    )
-    return rows
+    given = known(as_numbers(L, "L")).reshape(-1, k)
+    given = given if given.dtype in (np.float32, np.float64) else given.astype(float)
+    independent = len(rows) <= k and _has_full_rank(given, jnp if is_traced(given) else np)
+    require(independent, message)
+    return rows, independent
 
 
 def _has_full_rank(L: Any, xp: Any) -> Any:
@@ -114,8 +121,8 @@ def _has_full_rank(L: Any, xp: Any) -> Any:
     return singular_values[-1] > singular_values[0] * L.shape[1] * xp.finfo(L.dtype).eps
 
 
-def _linear(post: Posterior, L: Array) -> MultivariateT:
-    valid = post._has_estimates & _has_full_rank(L, jnp)
+def _linear(post: Posterior, L: Array, independent: Array) -> MultivariateT:
+    valid = post._has_estimates & independent
     post, basis, L = without_nan(post), post._basis, L.astype(post.s.dtype)
     loc, factor = total(L * post.coef[None]), matmul(L, unit_factor(post))
     if post.intercept:  # rows near the data cancel less when measured from its centre
@@ -135,12 +142,12 @@ _contrast = batched(_linear)
 
 
 @batched
-def _f_test(post: Posterior, L: Array, value: Array) -> FTest:
+def _f_test(post: Posterior, L: Array, independent: Array, value: Array) -> FTest:
     value = jnp.broadcast_to(value.astype(post.s.dtype), len(L))
-    square, _, valid = squared_distance(_linear(post, L), value)
+    square, _, valid = squared_distance(_linear(post, L, independent), value)
     return judged_by_f(post, nan_unless(valid, square), len(L))
 
 
 @batched
 def _overall_test(post: Posterior) -> FTest:
-    return judged_by_f(post, total((post._basis.effects / post.s) ** 2), post._p)
+    return judged_by_f(post, total(standard_effects(post, post._basis.effects) ** 2), post._p)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxreg._distributions.multivariate_t import as_point
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.moments import Moments
-from jaxreg._model.posterior import Posterior, as_posterior, as_reference
+from jaxreg._model.posterior import Posterior, as_posterior, as_reference, standard_effects
 from jaxreg._numerics.arrays import as_parameters, known, require, same_rank
 from jaxreg._numerics.fused import total
 from jaxreg._numerics.pytree import record, show
@@ -101,17 +101,19 @@ def _log_likelihood(moments: Moments, deviance: Array, phi: Array) -> Array:
 def _fit_statistics(post: Posterior) -> FitStatistics:
     n, parameters = post.moments.count, post._k + 1
     residual, explained = post.df * post.s**2, total(post._basis.effects**2)
-    whole = residual + explained
-    log_variance = 2 * jnp.log(post.s) + jnp.log(2 * math.pi * post.df / n)
+    odds = total(standard_effects(post, post._basis.effects) ** 2) / post._basis.df
+    unexplained = jnp.where(post.ok, 1 / (1 + odds), nan_unless(explained > 0, 0 * odds))
+    log_s = jnp.where(post.ok, jnp.log(jnp.where(post.ok, post.s, 1)), -jnp.inf)
+    log_variance = 2 * log_s + jnp.log(2 * math.pi * post.df / n)
     best = (post.moments._log_weights.value - n * (log_variance + 1)) / 2
     statistics = FitStatistics(
-        r2=explained / whole,
-        adj_r2=1 - residual / whole * (n - int(post.intercept)) / post.df,
+        r2=jnp.where(post.ok, odds / (1 + odds), 1 - unexplained),
+        adj_r2=1 - unexplained * (n - int(post.intercept)) / post.df,
         log_likelihood=best,
         aic=2 * parameters - 2 * best,
         bic=jnp.log(n) * parameters - 2 * best,
         sigma2_mle=residual / n,
-        total_deviance=whole,
+        total_deviance=residual + explained,
         explained_deviance=explained,
         residual_deviance=residual,
     )

@@ -12,7 +12,7 @@ from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.inputs import as_new_rows, check_row_labels
 from jaxreg._model.posterior import Posterior, as_posterior, without_nan
 from jaxreg._numerics.arrays import as_floats, known, require
-from jaxreg._numerics.fused import matmul, total
+from jaxreg._numerics.fused import largest, matmul, total
 from jaxreg._numerics.rows import map_rows
 from jaxreg._numerics.triangular import root_or_zero
 
@@ -75,6 +75,12 @@ def project(
     return both[:, 0], both[:, 1:]
 
 
+def without_missing(X: Float[Array, "r p"]) -> tuple[Float[Array, "r p"], Array]:
+    """Zeros for what is not finite, which would spoil every gradient, and which rows had none."""
+    finite = jnp.isfinite(X)
+    return jnp.where(finite, X, 0), largest(jnp.where(finite, 0, jnp.ones_like(X))) == 0
+
+
 def unit_variance(post: Posterior, coordinates: Float[Array, "r p"]) -> Float[Array, " r"]:
     """`x'Vx`."""
     return post._basis.level_root**2 + total(coordinates**2)
@@ -103,12 +109,14 @@ def _noise(post: Posterior, weights: Array | None) -> tuple[Array | float, Array
 def _predict(post: Posterior, X: Array, weights: Array | None) -> StudentT:
     post = without_nan(post)
 
-    def of_rows(X: Array) -> tuple[Array, Array]:
-        rise, coordinates = project(post, X.astype(post.s.dtype))
-        return post._basis.level + rise, unit_variance(post, coordinates)
+    def of_rows(X: Array) -> tuple[Array, Array, Array]:
+        X, complete = without_missing(X.astype(post.s.dtype))
+        rise, coordinates = project(post, X)
+        return post._basis.level + rise, unit_variance(post, coordinates), complete
 
-    loc, variance = map_rows(of_rows, X)
+    loc, variance, complete = map_rows(of_rows, X)
     noise, valid = _noise(post, weights)
+    valid &= complete
     loc, scale = nan_unless(valid, (loc, post.s * root_or_zero(variance + noise)))
     return StudentT._of(df=post._basis.df, loc=loc, scale=scale)
 
@@ -116,12 +124,14 @@ def _predict(post: Posterior, X: Array, weights: Array | None) -> StudentT:
 @batched
 def _predict_joint(post: Posterior, X: Array, weights: Array) -> MultivariateT:
     post = without_nan(post)
-    rise, coordinates = project(post, X.astype(post.s.dtype))
+    X, complete = without_missing(X.astype(post.s.dtype))
+    rise, coordinates = project(post, X)
     noise, valid = _noise(post, weights)
+    valid &= complete
     own = jnp.diag(jnp.broadcast_to(jnp.sqrt(noise), rise.shape))
     level = jnp.broadcast_to(post._basis.level_root, rise.shape)
     factor = post.s * jnp.column_stack([own, level, coordinates])
     loc = post._basis.level + rise
     return MultivariateT._of(
-        post._basis.df, nan_unless(valid, loc), nan_unless(jnp.reshape(valid, (-1, 1)), factor)
+        post._basis.df, nan_unless(valid, loc), nan_unless(valid[:, None], factor)
     )

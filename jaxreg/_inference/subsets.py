@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._inference.model_priors import Bernoulli, BetaBinomial
+from jaxreg._model import rounding
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.diagnosis import explain
 from jaxreg._model.inputs import (
@@ -126,7 +127,7 @@ def all_subsets(
     )
     if not is_traced(average) and not average.status.ndim and not average.ok:
         status, names = Status(int(average.status)), column_names(X)
-        if status in (Status.RANK_DEFICIENT, Status.TOO_FEW_ROWS, Status.EXACT_FIT):
+        if status == witness[0].status and status != Status.NON_FINITE:
             names, post = [(names or range(data.X.shape[1]))[j] for j in kept], witness[0]
         else:
             post = dataclasses.replace(witness[1], status=average.status)
@@ -148,9 +149,14 @@ def _all_subsets(
         chosen = prior or unchecked(GPrior, g=jnp.maximum(moments.count, 1))
         smallest = update(moments._select(kept), chosen, intercept)
         largest = update(moments, chosen, intercept, factor)
-        is_blurred = smallest.ok & (largest.status == Status.IMPRECISE)
-        status = jnp.where(is_blurred, largest.status, smallest.status)
         g = chosen._for_model(0, smallest.s.dtype)[0].g
+        is_blurred = largest.status == Status.IMPRECISE
+        if rounding.is_single(g):
+            sharp = rounding.each_column_is_sharp(
+                moments._sums, moments._ties, moments.count, 1 / (1 + g)
+            )
+            is_blurred |= (largest.status == Status.RANK_DEFICIENT) & ~sharp
+        status = jnp.where(smallest.ok & is_blurred, jnp.int8(Status.IMPRECISE), smallest.status)
         average = _average(moments, status, g, model_prior, kept, best, intercept)
         return average, (smallest, largest)
 

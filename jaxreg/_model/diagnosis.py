@@ -27,7 +27,7 @@ _MEND_WEIGHTS = (
 )
 _UNPLACED = {
     Status.NON_FINITE: (
-        "The data hold NaN or an infinity, or their sums overflow, or the prior is not valid. "
+        "The data hold NaN or an infinity, or their sums overflow, or the prior's values are not valid. "
         "Leave bad rows out with mask=, and rescale huge values."
     ),
     Status.NEGATIVE_WEIGHT: f"A weight is negative. {_MEND_WEIGHTS}",
@@ -146,7 +146,8 @@ def _examine(post: Posterior) -> dict[str, Any]:
         "blurred": ~rounding.sharp_columns(
             rounding.roundings(post.moments._sums, sums.unit), factor
         ),
-        "underflows": ~rounding.is_clear_of_underflow(post.moments._sums),
+        "underflows": ~rounding.is_clear_of_underflow(sums),
+        "flat": sums.norms()[-1] == 0,
     }
 
 
@@ -179,8 +180,10 @@ def _imprecise(post: Posterior, labels: Sequence[str], single: bool) -> str:
             "with one. Take them from jaxreg.moments."
         )
     if not single:
-        return "The data or the answer lie at the edge of float64's range. Rescale X or y."
-    if found["underflows"]:
+        return "The data, the prior or the answer lie at the edge of what float64 can hold. Rescale them."
+    if found["flat"]:
+        cause = "y is constant, as far as it can tell. Check y"
+    elif found["underflows"]:
         cause = "some values are too small for it. Rescale them"
     elif found["blurred"].any():
         cause = (

@@ -42,6 +42,10 @@ def as_data(X: Any, y: Any, weights: Any = None, mask: Any = None) -> Data:
         raise TypeError("X and y must be arrays. For no predictors, pass X of shape (n, 0).")
     check_row_labels(X=X, y=y, weights=weights, mask=mask)
     X, y, weights = as_floats(X=X, y=y, weights=weights)
+    if not y.ndim:
+        raise ValueError(
+            "y must have an entry for each row. For one row, pass x[None] and y[None]."
+        )
     if X.ndim not in (1, 2) or y.ndim not in (1, 2):
         raise ValueError(
             f"X must have shape (n, p) or (n,), and y (n,) or (n, m). Got {X.shape} and {y.shape}. "
@@ -126,7 +130,8 @@ def as_count(value: Any, name: str, most: float = np.inf) -> int:
 
 
 def column_names(X: Any) -> Sequence[str] | None:
-    return [str(name) for name in X.columns] if hasattr(X, "columns") else None
+    names = getattr(X, "column_names" if hasattr(X, "num_rows") else "columns", None)  # Arrow's
+    return None if names is None else [str(name) for name in names]
 
 
 def _as_mask(mask: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT, as_point, squared_distance
 from jaxreg._distributions.student_t import StudentT
-from jaxreg._distributions.univariate import as_level
+from jaxreg._distributions.univariate import as_tail, evaluate
 from jaxreg._model.moments import Moments
 from jaxreg._model.priors import Prior, Reference
 from jaxreg._model.status import Status
@@ -82,7 +82,7 @@ class Posterior:
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
         """`(lower, upper)` for each coefficient: equal-tailed and of highest density at once."""
-        return _interval(self._basis.df, self.coef, self.se, as_scalar_level(level))
+        return _interval(self._basis.df, self.coef, self.se, as_tail(as_scalar_level(level)))
 
     @property
     def beta(self) -> MultivariateT:
@@ -168,10 +168,16 @@ def without_nan(post: Posterior) -> Posterior:
     return dataclasses.replace(post, coef=coef, s=s)
 
 
+def standard_effects(post: Posterior, effects: Array) -> Array:
+    """In units of `s`, so that their squares neither overflow nor meet an exact fit's zero."""
+    return effects / jnp.where(post.ok, post.s, jnp.inf)
+
+
 def as_scalar_level(level: ArrayLike) -> Any:
     if np.ndim(level):
         raise ValueError("level must be one number, as in level=0.95. For several, use jax.vmap.")
-    return as_level(level)
+    as_tail(level)
+    return level
 
 
 def unit_factor(post: Posterior) -> Float[Array, "*batch k k"]:
@@ -190,7 +196,7 @@ def _marginals(df: Array, coef: Array, se: Array) -> StudentT:
 
 @jax.jit
 def _t(coef: Array, se: Array) -> Array:
-    return jnp.where(se > 0, coef / se, jnp.nan)
+    return jnp.where(se > 0, coef / jnp.where(se > 0, se, 1), jnp.nan)
 
 
 @jax.jit
@@ -199,8 +205,8 @@ def _p_values(df: Array, coef: Array, se: Array) -> Array:
 
 
 @jax.jit
-def _interval(df: Array, coef: Array, se: Array, level: Array) -> tuple[Array, Array]:
-    return _marginals(df, coef, se).interval(level)
+def _interval(df: Array, coef: Array, se: Array, tail: Array) -> tuple[Array, Array]:
+    return evaluate(_marginals(df, coef, se), "_interval", tail)
 
 
 @jax.jit

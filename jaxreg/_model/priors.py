@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,26 @@ from jaxreg._numerics.arrays import as_parameters, known, require
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor
 from jaxreg._numerics.fused import total
-from jaxreg._numerics.pytree import choose, record, unchecked
+from jaxreg._numerics.pytree import choose, is_traced, record, unchecked
+from jaxreg._numerics.stirling import log_gamma_ratio
 from jaxreg._numerics.sums import Sums, combine, outer, unit_for
 from jaxreg._numerics.triangular import checked_cholesky
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
+
+
+class Marginal(NamedTuple):
+    """What the marginal likelihood is made of. The last three are from before `_with_factor`."""
+
+    count: Array
+    df: Array
+    s: Array
+    p: int
+    k: int
+    root_rss: Array
+    log_root: Array  # log det(V) / 2
+    log_level_root: Array  # the intercept's part of it
 
 
 class Prior:
@@ -40,9 +55,15 @@ class Prior:
     def _with_factor(self, factor: Factor, sums: Sums, intercept: bool) -> Factor:
         return factor
 
-    def _log_normaliser(self, log_root: Array, p: int, k: int) -> Array | float:
-        """The log of the prior's own integral. `log_root` is `log det(V) / 2` for the slopes."""
-        return 0.0
+    def _log_marginal(self, fit: Marginal) -> Array:
+        """Apart from the weights' own term."""
+        half = fit.df / 2
+        return (
+            lax.lgamma(half)
+            - half * jnp.log(math.pi * fit.df)
+            - fit.df * jnp.log(fit.s)
+            + fit.log_root
+        )
 
 
 @record
@@ -89,8 +110,9 @@ class GPrior(Prior):
             rss=jnp.maximum(factor.rss, 0) + total(factor.effects**2) * lost,
         )
 
-    def _log_normaliser(self, log_root: Array, p: int, k: int) -> Array:
-        return log_root + p / 2 * jnp.log1p(self.g)
+    def _log_marginal(self, fit: Marginal) -> Array:
+        cancelled = fit._replace(log_root=fit.log_level_root)  # the prior has the design's shape
+        return super()._log_marginal(cancelled) - fit.p / 2 * jnp.log1p(self.g)
 
 
 @record
@@ -117,10 +139,10 @@ class Conjugate(Prior):
                 "mean must be a scalar or (k,), and precision a scalar, (k,) or (k, k). "
                 f"Got shapes {centre.shape} and {matrix.shape}."
             )
-        require(abs(known(centre)) < np.inf, "The prior's mean must be finite.", mean=mean)
+        _require_of_host(mean, abs(known(centre)) < np.inf, "The prior's mean must be finite.")
         message = "precision must be positive, or a symmetric positive definite matrix."
         valid = _is_positive(known(matrix)) if matrix.ndim < 2 else _is_definite(matrix)
-        require(valid, message, precision=precision)
+        _require_of_host(precision, valid, message)
         df, s = positive_scalar("df", df), positive_scalar("s", s)
         vars(self).update(mean=centre, precision=matrix, df=df, s=s)
 
@@ -146,15 +168,25 @@ class Conjugate(Prior):
     def _with_sums(self, sums: Sums, intercept: bool) -> Sums:
         return combine(sums, self._as_rows(len(sums.unit) - 1, intercept))
 
-    def _log_normaliser(self, log_root: Array, p: int, k: int) -> Array:
+    def _with_factor(self, factor: Factor, sums: Sums, intercept: bool) -> Factor:
+        own = self.df * (self.s / sums.unit[-1]) ** 2
+        return dataclasses.replace(factor, rss=jnp.maximum(factor.rss, 0) + own)
+
+    def _log_marginal(self, fit: Marginal) -> Array:
+        """The T density of `y`, in a form that does not cancel when the prior's `df` is large."""
         if self.precision.ndim == 2:
             half_log_det = jnp.log(jnp.diagonal(jnp.linalg.cholesky(self.precision))).sum()
         else:
-            half_log_det = jnp.log(jnp.broadcast_to(self.precision, (k,))).sum() / 2
-        return log_normal_gamma_integral(self.df, self.s, -half_log_det)
+            half_log_det = jnp.log(jnp.broadcast_to(self.precision, (fit.k,))).sum() / 2
+        n = fit.count
+        constant = log_gamma_ratio(self.df / 2, n / 2) - n * jnp.log(
+            math.sqrt(2 * math.pi) * self.s
+        )
+        misfit = jnp.log1p((fit.root_rss / self.s) ** 2 / self.df)
+        return constant - fit.df / 2 * misfit + fit.log_root + half_log_det
 
     def _as_rows(self, p: int, intercept: bool) -> Sums:
-        """The sums of imaginary rows that would have led from a flat prior to this one."""
+        """The sums of imaginary rows that would have led from a flat prior to this one on `β`."""
         k = p + intercept
         mean = jnp.broadcast_to(self.mean, (k,))
         if self.precision.ndim == 2:
@@ -166,13 +198,12 @@ class Conjugate(Prior):
         weight, totals = Double.of(matrix[0, :1]), Double.of(matrix[0, 1:])
         centre = totals / weight if intercept else totals
         unit = unit_for(jnp.sqrt(jnp.diagonal(matrix)[1:]))
-        residual = jnp.sqrt(self.df) * self.s
-        response_unit = unit_for(residual + total(jnp.abs(mean[1:]) * unit))
-        slopes, residual = mean[1:] * unit / response_unit, residual / response_unit
+        response_unit = unit_for(self.s + total(jnp.abs(mean[1:]) * unit))
+        slopes = mean[1:] * unit / response_unit
         design = Double.of(matrix[1:, 1:]) - outer(totals, centre, p)
         design = design.map(lambda word: word / unit[:, None] / unit[None, :])
         cross = (design * slopes[None, :]).sum(-1)
-        own = (cross * slopes).sum(-1) + residual**2
+        own = (cross * slopes).sum(-1)
         return Sums(
             weight[0],
             jax.tree.map(jnp.append, centre, (centre * mean[1:]).sum(-1) + mean[0]),
@@ -188,11 +219,6 @@ def as_prior(prior: Any) -> Prior:
             f"jaxreg.Conjugate(mean=, precision=, df=, s=). Got {prior!r}."
         )
     return prior
-
-
-def log_normal_gamma_integral(df: Array, s: Array, log_root: Array) -> Array:
-    """`lgamma(df/2) - df/2 log(π df s²) + log det(V) / 2`, where `log_root` is the last term."""
-    return lax.lgamma(df / 2) - df / 2 * jnp.log(math.pi * df) - df * jnp.log(s) + log_root
 
 
 def _bordered(design: Array, cross: Array, own: Array) -> Array:
@@ -211,8 +237,14 @@ def positive_scalar(name: str, value: ArrayLike) -> Array:
     (array,) = as_parameters(**{name: value})
     if array.ndim:
         raise ValueError(f"{name} must be a scalar. For several values, use jax.vmap.")
-    require(_is_positive(known(array)), f"{name} must be positive and finite.", **{name: value})
+    _require_of_host(value, _is_positive(known(array)), f"{name} must be positive and finite.")
     return array
+
+
+def _require_of_host(value: Any, holds: Any, message: str) -> None:
+    """A JAX array may be a sampler's stray proposal, so a bad one fails the fit instead."""
+    if not isinstance(value, jax.Array):
+        require(holds, message, value=value if not is_traced(value) else None)
 
 
 def _check_single(scalar: Array) -> None:

@@ -73,6 +73,14 @@ def response_is_sharp(
     return cancelled(factor.slopes[None], effect)[0] <= STANDARD_ERRORS**2 * factor.rss / df
 
 
+def each_column_is_sharp(sums: Sums, ties: Array, count: Array, least_share: Array) -> Array:
+    """For a singular design, which has no factor. `least_share` bounds RSS over `y`'s own squares."""
+    norms = sums.norms()
+    blur = jnp.where(norms > 0, roundings(sums, sums.unit) / jnp.where(norms > 0, norms, 1), 0)
+    effect = total(blur**2 * (1 + count * ties))
+    return (blur < BLUR).all() & (effect <= STANDARD_ERRORS**2 * least_share)
+
+
 def exact_fit_is_credible(sums: Sums, factor: Factor) -> Array:
     """Whether the response varies so much that rounding cannot have erased its residuals."""
     rounding = cancelled(factor.slopes[None], roundings(sums, sums.unit))[0]

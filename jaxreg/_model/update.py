@@ -11,7 +11,7 @@ from jax import lax
 from jaxreg._model import rounding
 from jaxreg._model.moments import Moments
 from jaxreg._model.posterior import Basis, Posterior
-from jaxreg._model.priors import Prior, log_normal_gamma_integral
+from jaxreg._model.priors import Marginal, Prior
 from jaxreg._model.status import Status, first_fault
 from jaxreg._numerics import guard, rank
 from jaxreg._numerics.factor import Factor, variances
@@ -20,6 +20,7 @@ from jaxreg._numerics.pytree import choose
 from jaxreg._numerics.rows import BLOCK_ROWS
 from jaxreg._numerics.sums import Sums
 from jaxreg._numerics.tangents import solve_sums
+from jaxreg._numerics.triangular import root_or_zero
 
 if TYPE_CHECKING:
     from jaxtyping import Array
@@ -50,8 +51,15 @@ def update(
     sound = fault == Status.OK
     factor = choose(sound, factor, Factor.stand_in(p, dtype))
     precise = _design_is_precise(moments, sums, factor, intercept)
-    factor = safe_prior._with_factor(factor, sums, intercept)
-    exact = ~rank.leaves_residual(sums, factor)
+    before, factor = factor, safe_prior._with_factor(factor, sums, intercept)
+    if sums is moments._sums:
+        exact = ~rank.leaves_residual(factor, rank.noise(sums))
+    else:  # a proper prior on σ leaves a residual, but rounding may hide it
+        noise = rank.noise(moments._sums) * (moments._sums.unit / sums.unit)
+        exact = ~rank.leaves_residual(
+            factor, noise + 8 * jnp.finfo(dtype).eps * sums.uncentred_norms()
+        )
+        precise &= ~exact
     precise &= _response_is_precise(moments, sums, factor, df, exact)
 
     weight = jnp.where(sound & intercept, sums.weight.value, 1)
@@ -71,12 +79,11 @@ def update(
     )
     ok, has_estimates = status == Status.OK, sound & precise
     root = factor.root / unit[None, :]
-    log_root = total(jnp.log(jnp.diagonal(root)))
-    log_marginal = (
-        log_normal_gamma_integral(df, s, log_root - jnp.log(weight) / 2)
-        - safe_prior._log_normaliser(log_root, p, k)
-        + moments._log_weights.value / 2
-    )
+    log_level_root = -jnp.log(weight) / 2
+    log_root = total(jnp.log(jnp.diagonal(before.root) / unit)) + log_level_root
+    root_rss = root_or_zero(jnp.maximum(before.rss, 0)) * response_unit
+    parts = Marginal(moments.count, df, s, p, k, root_rss, log_root, log_level_root)
+    log_marginal = safe_prior._log_marginal(parts) + moments._log_weights.value / 2
     centre = sums.mean.map(lambda word: word * int(intercept))
     basis = Basis(
         centre=centre[:p],
@@ -108,7 +115,7 @@ def update(
 
 
 def _design_is_precise(moments: Moments, sums: Sums, factor: Factor, intercept: bool) -> Array:
-    precise = rounding.is_clear_of_underflow(moments._sums)
+    precise = rounding.is_clear_of_underflow(sums)
     if intercept:
         loss = guard.design_loss(sums, factor, sums.norms())
         precise &= moments._suits_intercept | guard.design_holds(loss, BLOCK_ROWS)

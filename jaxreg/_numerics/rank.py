@@ -29,5 +29,5 @@ def independent(sums: Sums, factor: Factor) -> Bool[Array, " p"]:
     return (amplification(factor, floor) < 1) & (floor > 0)
 
 
-def leaves_residual(sums: Sums, factor: Factor) -> Bool[Array, ""]:
-    return factor.rss > cancelled(factor.slopes[None], noise(sums))[0]
+def leaves_residual(factor: Factor, noise: Float[Array, " p+1"]) -> Bool[Array, ""]:
+    return factor.rss > cancelled(factor.slopes[None], noise)[0]

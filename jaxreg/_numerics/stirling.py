@@ -25,7 +25,7 @@ def stirling_error(a: Array) -> Array:
     return step * horner(_SERIES, step * step) + total((between + 0.5) * jnp.log1p(1 / between) - 1)
 
 
-def log_gamma_ratio(a: Array, step: float) -> Array:
+def log_gamma_ratio(a: Array, step: Array | float) -> Array:
     """`lgamma(a + step) - lgamma(a) - step log a`, which vanishes as `a` grows."""
     leading = (a + step - 0.5) * jnp.log1p(step / a) - step
     return leading + (stirling_error(a + step) - stirling_error(a))

@@ -12,7 +12,7 @@ from jaxreg._inference.hypotheses import f_test
 from jaxreg._inference.likelihood import fit_statistics
 from jaxreg._model.diagnosis import explain
 from jaxreg._model.inputs import coefficient_names
-from jaxreg._model.posterior import Posterior, as_posterior, as_scalar_level
+from jaxreg._model.posterior import Posterior, as_posterior
 from jaxreg._model.priors import Reference
 from jaxreg._model.status import Status
 from jaxreg._numerics.pytree import is_traced
@@ -38,7 +38,7 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
     if is_traced(as_posterior(post)):
         raise TypeError("summary needs concrete numbers. Call it outside jit, vmap and grad.")
     labels = coefficient_names(names, post._p, post.intercept)
-    found = jax.device_get(_numbers(post, as_scalar_level(level)))
+    found = jax.device_get(_numbers(post, post.interval(level)))
     coef, se, lower, upper, t, p = np.moveaxis(found["rows"], -2, 0)
     ends = {f"{50 - 50 * float(level):.6g}%": lower, f"{50 + 50 * float(level):.8g}%": upper}
     columns = long_form(post.status.shape, "term", labels, coef=coef, se=se, **ends, t=t, p=p)
@@ -50,7 +50,7 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
         return Table(
             f"{post.status.size:,} linear regressions, {prior} prior",
             columns,
-            [post._status_],
+            _batch_notes(post, labels),
             shown,
         )
     title = f"Linear regression on {number(found['count'].item())} rows, {prior} prior"
@@ -58,12 +58,21 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
 
 
 @jax.jit
-def _numbers(post: Posterior, level: float) -> dict[str, Any]:
-    rows = jax.numpy.stack([post.coef, post.se, *post.interval(level), post.t, post.p_values], -2)
+def _numbers(post: Posterior, interval: tuple[Any, Any]) -> dict[str, Any]:
+    rows = jax.numpy.stack([post.coef, post.se, *interval, post.t, post.p_values], -2)
     found = {"rows": rows, "count": post.moments.count}
     if isinstance(post.prior, Reference):
         found["statistics"] = fit_statistics(post)
     return found | ({"test": f_test(post)} if post._p else {})
+
+
+def _batch_notes(post: Posterior, labels: list[str]) -> list[str]:
+    notes = [post._status_]
+    for at in np.argwhere(np.asarray(post.status))[:1].tolist():
+        member = jax.tree.map(lambda leaf, at=at: leaf[tuple(at)], post)
+        reason = explain(member, names=labels[post.intercept :])
+        notes.append(f"The first to fail is member {', '.join(map(str, at))}. {reason}")
+    return notes
 
 
 def _notes(post: Posterior, found: dict[str, Any], labels: list[str]) -> list[str]:

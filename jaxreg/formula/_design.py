@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import dataclasses
+import functools
 import re
 import unicodedata
 import warnings
@@ -45,7 +46,9 @@ class Design:
     def beside_rows(self, column: Any) -> Any:
         """One of the formula's columns by name, or the rows that count of a column of the frame."""
         if isinstance(column, str):
-            return select(self.columns, [column])[column]
+            if column not in self.columns:
+                raise ValueError(f"{column!r} is not in the formula. Pass frame[{column!r}].")
+            return self.columns[column]
         if (
             isinstance(column, pd.Series)
             and column.index.is_unique
@@ -57,6 +60,11 @@ class Design:
 
     def encode(self, frame: Any) -> np.ndarray:
         """A row for each row given, of NaN where a value is missing."""
+        if unstable := self._depend_on_other_rows:
+            raise ValueError(
+                f"{unstable[0]!r} depends on the other rows, so new rows cannot be encoded as in "
+                "the fit. Use center(), scale() or standardize(), or compute the column beforehand."
+            )
         table = select(frame, self.kinds)
         complete = table.notna().all(axis=1).to_numpy()
         X = np.full((len(table), self.X.shape[1]), np.nan)
@@ -73,12 +81,19 @@ class Design:
         X[complete] = matrix[:, self.intercept :]
         return X
 
+    @functools.cached_property
+    def _depend_on_other_rows(self) -> list[str]:
+        """Columns such as `x - x.mean()`, which would be encoded differently in a new frame."""
+        if all(f.eval_method.value != "python" for term in self.spec.terms for f in term.factors):
+            return []
+        some = np.linspace(0, len(self.X) - 1, min(9, max(len(self.X) // 2, 1))).astype(int)[::-1]
+        alone = self._evaluate(self.columns.iloc[some].reset_index(drop=True))[:, self.intercept :]
+        differs = np.abs(alone - self.X[some]).max(0) > 1e-9 * np.abs(self.X).max(0)
+        return [self.spec.column_names[j + self.intercept] for j in np.flatnonzero(differs)]
+
     def _evaluate(self, table: Any) -> np.ndarray:
-        """formulaic would encode an unseen level as the baseline, with only a warning."""
-        with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
-            warnings.simplefilter("always")
-            matrix = self.spec.get_model_matrix(table, context=self.context)
-        if not any(w.category is formulaic.errors.DataMismatchWarning for w in caught):
+        matrix, has_other_levels = _materialise(self.spec, table, context=self.context)
+        if not has_other_levels:
             return np.asarray(matrix, float)
         for factor, (_, state) in self.spec.encoder_state.items():
             if "categories" in state:
@@ -133,10 +148,11 @@ def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) ->
                 f"Column {name!r} has {columns[name].nunique():,} levels, and the limit is "
                 f"{MAX_PREDICTORS:,} coefficients. Leave it out if it only identifies rows."
             )
-    with np.errstate(all="ignore"):
-        left, right = parsed.get_model_matrix(
-            columns, context=context, output="numpy", na_action="ignore"
-        )
+    (left, right), has_other_levels = _materialise(
+        parsed, columns, context=context, output="numpy", na_action="raise"
+    )
+    if has_other_levels:
+        raise ValueError("A factor has levels that its levels= leaves out. Drop those rows first.")
     if left.shape[1] != 1 or left.model_spec.factor_contrasts:
         raise ValueError(f"The response, {parsed.lhs}, must be one column of numbers.")
     y, matrix, spec = np.asarray(left, float), np.asarray(right, float), right.model_spec
@@ -171,6 +187,21 @@ def row_values(values: Any, table: Any, name: str) -> np.ndarray:
             f"{name} must be a column's name, or have shape ({len(table)},). Got {numbers.shape}."
         )
     return numbers
+
+
+def _materialise(spec: Any, table: Any, **options: Any) -> tuple[Any, bool]:
+    """And whether formulaic took an unknown level for the baseline, of which it only warns."""
+    with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
+        warnings.simplefilter("always")
+        try:
+            matrix = spec.get_model_matrix(table, **options)
+        except ValueError as error:
+            if factor := re.search(r"nulls in `(.*)`: `.* contains null values", str(error)):
+                raise ValueError(
+                    f"{factor[1]!r} is infinite or undefined in some rows. Mend or drop them."
+                ) from None
+            raise
+    return matrix, any(w.category is formulaic.errors.DataMismatchWarning for w in caught)
 
 
 def _parse(formula: str, available: list[str]) -> Any:
@@ -231,7 +262,8 @@ def _variables(side: Any, available: set[str], context: Mapping[str, Any]) -> di
                 if getattr(call.func, "id", "") == "Q"
             ]
             known = {*formulaic.transforms.TRANSFORMS, *context, *dir(builtins)} - available
-            uses += [(name, factor.expr.startswith("C(")) for name in names if name not in known]
+            as_levels = factor.expr.startswith("C(") or ".dt." in factor.expr
+            uses += [(name, as_levels) for name in names if name not in known]
     spelt = {_normal(name): name for name in available} | {name: name for name in available}
     uses = [(spelt.get(name, name), asked) for name, asked in uses]
     return {name: all(asked for other, asked in uses if other == name) for name, _ in uses}

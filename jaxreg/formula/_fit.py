@@ -125,18 +125,15 @@ class Fit(Tabular):
             return unit[name]
 
         rows: list[Any] = []
+        terms = {term.replace(" ", ""): at for term, at in self.terms.items()}
         for wanted in combinations:
             if isinstance(wanted, Mapping):
                 rows.append(sum(weight * coefficient(name) for name, weight in wanted.items()))
             elif not isinstance(wanted, str):
                 rows.extend(self._rows(wanted))
             else:
-                names = (
-                    [self.names[j] for j in self.terms[wanted]]
-                    if wanted in self.terms
-                    else [wanted]
-                )
-                rows.extend(map(coefficient, names))
+                at = self.terms.get(wanted) or terms.get(wanted.replace(" ", ""))
+                rows.extend(map(coefficient, [self.names[j] for j in at] if at else [wanted]))
         return np.array(rows)
 
 

@@ -39,7 +39,7 @@ def collapsed(
         raise TypeError('The site\'s name comes first: collapsed("y", X, y, prior=...).')
     post = fit_data(as_data(X, y, weights, mask), as_prior(prior), as_flag(intercept, "intercept"))
     with handlers.infer_config(config_fn=lambda site: {"jaxreg": post}):
-        numpyro.factor(name, post.log_marginal.sum())
+        numpyro.factor(name, post.log_marginal)
     return post
 
 
@@ -53,7 +53,18 @@ def collapsed_posteriors(
     """
 
     def blocks(draw: Mapping[str, Array]) -> dict[str, Posterior]:
-        trace = handlers.trace(handlers.substitute(model, data=dict(draw))).get_trace(
+        def value_of(site: dict[str, Any]) -> Array | None:
+            name = site["name"]
+            if site["type"] == "sample" and not site["is_observed"]:
+                if name not in draw or draw[name].shape != site["fn"].shape():
+                    raise ValueError(
+                        f"samples[{name!r}] must hold the draws of that site, along one leading "
+                        "axis. Pass mcmc.get_samples(), not grouped by chain."
+                    )
+                return draw[name]
+            return draw.get(name) if site["type"] == "param" else None
+
+        trace = handlers.trace(handlers.substitute(model, substitute_fn=value_of)).get_trace(
             *args, **kwargs
         )
         found = {name: site.get("infer", {}).get("jaxreg") for name, site in trace.items()}

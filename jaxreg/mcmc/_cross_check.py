@@ -81,6 +81,7 @@ def cross_check(
 def _standardise(problem: Problem) -> tuple[Problem, Callable[[Any, Any], dict[str, np.ndarray]]]:
     """The same problem after a linear change of `β` and of the scale of `y`, and the way back."""
     design, y, weights, rows, targets, gamma = jax.tree.map(np.asarray, problem)
+    design = design * (weights != 0)[:, None]
     root_weights = np.sqrt(weights)
     Q, R = np.linalg.qr(np.vstack([design * root_weights[:, None], rows]))
     basis = solve_triangular(R, np.eye(len(R)))
@@ -106,17 +107,19 @@ def _standardise(problem: Problem) -> tuple[Problem, Callable[[Any, Any], dict[s
     return standard, to_original
 
 
-def _parameters(position: Array) -> dict[str, Array]:
+def _parameters(problem: Problem, position: Array) -> dict[str, Array]:
     """`β` moves in units of σ, which straightens the funnel that few degrees of freedom make."""
-    return {"beta": position[1:] * jnp.exp(-position[0] / 2), "phi": jnp.exp(position[0])}
+    log_phi = position[0] * jax.lax.rsqrt(1 + (problem.weights != 0).sum(dtype=position.dtype) / 8)
+    return {"beta": position[1:] * jnp.exp(-log_phi / 2), "phi": jnp.exp(log_phi)}
 
 
 def _kernel(problem: Problem, key: Array, warmup: int) -> tuple[NUTS, Any]:
     k = problem.design.shape[1]
 
     def potential(position: Array) -> Array:
-        log_jacobian = position[0] * (1 - k / 2)
-        return -log_density(sites, (problem,), {}, _parameters(position))[0] - log_jacobian
+        at = _parameters(problem, position)
+        log_jacobian = jnp.log(at["phi"]) * (1 - k / 2)
+        return -log_density(sites, (problem,), {}, at)[0] - log_jacobian
 
     position_key, key = jax.random.split(key)
     position = jax.random.uniform(position_key, (k + 1,), problem.design.dtype, -2, 2)
@@ -136,7 +139,7 @@ def _advance(problem: Problem, states: Any, warmup: int) -> tuple[Any, tuple[Arr
 
     def step(state: Any, _: None) -> tuple[Any, tuple[Array, Array, Array]]:
         state = kernel.sample(state, (), {})
-        at = _parameters(state.z)
+        at = _parameters(problem, state.z)
         return state, (at["beta"], at["phi"], state.diverging)
 
     return jax.vmap(lambda state: jax.lax.scan(step, state, length=STEPS_AT_A_TIME))(states)

@@ -75,7 +75,8 @@ def pose(data: Data, prior: Prior, intercept: bool, xp: Any) -> Problem:
     dtype, k = np.float64 if xp is np else data.X.dtype, data.X.shape[1] + intercept
     given = data.row_weights()
     weights = xp.ones(len(data.X), dtype) if given is None else xp.asarray(given, dtype)
-    X = xp.where(weights[:, None] != 0, xp.asarray(data.X, dtype), 0)
+    X = xp.asarray(data.X, dtype)
+    X = xp.where((weights[:, None] != 0) | xp.isfinite(X), X, 0)
     y = xp.where(weights != 0, xp.asarray(data.y, dtype), 0)
     design = xp.column_stack([xp.ones_like(y), X]) if intercept else X
     prior._for_model(k, data.X.dtype)

@@ -120,8 +120,9 @@ def _lines(
         lines.setdefault(others, []).append(i)
     styles = zip(itertools.cycle(COLOURS), itertools.cycle("os^Dv"))
     for (others, at), (colour, marker) in zip(lines.items(), styles, strict=False):
+        is_text = isinstance(conditions[0][against], str)
+        at = at if is_text else sorted(at, key=lambda i: conditions[i][against])
         x = [conditions[i][against] for i in at]
-        is_text = isinstance(x[0], str)
         x, fmt = (list(map(plain, x)), marker) if is_text else (x, f"{marker}-")
         ax.errorbar(
             x, value[at], error[at], fmt=fmt, color=colour, ms=4, capsize=3, label=plain(others)

@@ -31,12 +31,7 @@ def residuals(
         if hasattr(fit, "design"):
             against = fit.design.beside_rows(against)
         label = getattr(against, "name", None) or "predictor"
-        is_factor = str(getattr(against, "dtype", "")) in ("category", "object", "str", "string")
-        values = (
-            np.array([plain(level) for level in against])
-            if is_factor
-            else as_numbers(against, "against")
-        )
+        values = _positions(against)
         if values.shape != found.fitted.shape:
             raise ValueError(f"against must have shape {found.fitted.shape}. Got {values.shape}.")
     ax = axes(ax, label, "standardized residual")
@@ -99,10 +94,23 @@ def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows:
     return ax
 
 
+def _positions(column: Any) -> np.ndarray:
+    """Numbers and dates as they are, and anything else as text."""
+    values = np.asarray(column)
+    if values.dtype.kind == "M":
+        return values
+    try:
+        return as_numbers(column, "against")
+    except TypeError:
+        return np.array([plain(level) for level in values])
+
+
 def _diagnostics(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> tuple[Influence, Any]:
     """And a label for each row."""
     post, labels = named(fit)[0], getattr(y, "index", None) if hasattr(y, "iloc") else None
     if hasattr(fit, "design"):
+        if X is not None or y is not None or rows:
+            raise TypeError("A formula's fit has its own data. For another column, pass against=.")
         X, y, labels, rows = (
             fit.design.X,
             fit.design.y,

@@ -62,9 +62,12 @@ class Program:
         )
         step = jax.jit(spread, out_shardings=NamedSharding(mesh, whole))
         lowered = step.lower(self.key, numeric(condition), np.uint32(0), np.uint32(0))
-        self.step = _compiled(
-            _Source((lowered.as_text(), lowered.out_tree, lowered.in_tree, tuple(devices)), lowered)
-        )
+        text = lowered.as_text()
+        if "_callback" in text:  # the text does not say which Python function is called
+            self.step = lowered.compile()
+        else:
+            identity = text, lowered.out_tree, lowered.in_tree, tuple(devices)
+            self.step = _compiled(_Source(identity, lowered))
 
     def blocks(
         self, condition: dict[str, Any]

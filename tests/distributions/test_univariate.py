@@ -90,3 +90,7 @@ def test_an_invalid_member_leaves_a_shared_gradient_alone():
 
     slope = jax.jit(jax.grad(total))(1.0, jnp.array([1.0, jnp.nan]))
     assert_allclose(slope, -1.0)
+
+
+def test_a_level_near_one_keeps_its_digits_in_float32(float32):
+    assert_allclose(jaxreg.StudentT(10).interval(1 - 1e-8)[1], stats.t.isf(5e-9, 10), rtol=1e-5)

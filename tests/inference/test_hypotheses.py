@@ -93,3 +93,10 @@ def test_traced_dependent_rows_give_nan(post):
 def test_bad_terms_are_named(post, terms, words):
     with pytest.raises(ValueError, match=words):
         jaxreg.anova(post, terms=terms)
+
+
+@pytest.mark.parametrize("unit", [1e-19, 1e19])
+def test_ratios_survive_squares_that_leave_float32(float32, unit):
+    post = jaxreg.fit(X, unit * y, weights=WEIGHTS)
+    assert_allclose(jaxreg.fit_statistics(post).r2, 1 - rss(0, 1, 2) / rss(), rtol=1e-4)
+    assert_allclose(jaxreg.anova(post).statistic[0], (rss() - rss(0)) / EXACT.s**2, rtol=1e-3)

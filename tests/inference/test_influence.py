@@ -70,3 +70,23 @@ def test_data_that_are_not_the_fits_are_refused():
         with pytest.raises(ValueError, match=words):
             jaxreg.influence(post, *data)
     assert np.isnan(jax.jit(jaxreg.influence)(post, X[1:], y[1:]).leverage).all()
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float32, 3000), (np.float64, 1e9)])
+@pytest.mark.parametrize("column", [0, 2], ids=["in X", "in y"])
+def test_a_gross_outlier_is_measured_against_the_other_rows(column, dtype, size):
+    Z = np.c_[X, y].astype(dtype)
+    Z[0, column] = size
+    data = Z[:, :2], Z[:, 2]
+    post, rest, row = jaxreg.fit(*data), exact_fit(Z[1:, :2], Z[1:, 2]), design(Z[:1, :2])[0]
+    loc, scale = row @ rest.coef, rest.s * np.sqrt(1 + row @ rest.V @ row)
+    loo = jax.device_get(jaxreg.leave_one_out(post, *data))
+    assert_allclose([(loo.loc[0] - loc) / scale, loo.scale[0] / scale], [0, 1], atol=0.01)
+    assert_allclose(
+        jaxreg.influence(post, *data).studentized[0], (Z[0, 2] - loc) / scale, rtol=0.01
+    )
+
+
+def test_another_response_is_refused():
+    with pytest.raises(ValueError, match="residuals"):
+        jaxreg.influence(jaxreg.fit(X, y), X, 2 * y)

@@ -96,3 +96,8 @@ def test_too_many_models_and_dependent_kept_columns_are_refused():
         jaxreg.all_subsets(np.ones((40, 31)), np.ones(40))
     with pytest.raises(jaxreg.FitError, match=r"Column 2 .* column 1"):
         jaxreg.all_subsets(X[:, [0, 1, 1]], y, keep=[1, 2])
+
+
+def test_a_column_that_float32_has_flattened_is_not_taken_for_singular(float32):
+    with pytest.raises(jaxreg.FitError, match="float32"):
+        jaxreg.all_subsets(np.c_[1.7e9 + 100 * X[:, 0], X[:, 1]], y)

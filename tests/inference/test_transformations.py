@@ -56,3 +56,18 @@ def test_a_failed_member_leaves_the_gradient_in_shared_rows_alone():
         return jnp.nansum(jaxreg.predict(jaxreg.fit(X, Y), rows).log_prob(1.0))
 
     assert_allclose(jax.grad(score)(NEW, Y), jax.grad(score)(NEW, Y[:, :2]))
+
+
+def test_an_exact_member_and_a_missing_new_row_leave_gradients_finite():
+    def score(X):
+        posts = jaxreg.fit(X, np.c_[y, 0 * y])
+        tests = jaxreg.f_test(posts).p_value, jaxreg.anova(posts).p_value
+        answers = (
+            posts.t,
+            *tests,
+            jaxreg.fit_statistics(posts).r2,
+            jaxreg.predict(posts, [[1, 2], [np.nan, 0]]).loc,
+        )
+        return sum(answer.ravel()[0] for answer in answers)
+
+    assert np.isfinite(jax.grad(score)(X)).all()

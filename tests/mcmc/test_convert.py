@@ -57,3 +57,22 @@ def test_each_outer_draw_gets_its_own_posterior():
     posts = mcmc.collapsed_posteriors(hinge_model, {"knot": np.array([0.0, 0.5])})["y"]
     want = jaxreg.fit(np.maximum(X[:, 0] - 0.5, 0), y, prior=jaxreg.GPrior(16))
     assert_allclose(posts.coef[1], want.coef)
+
+
+def test_a_stray_hyperparameter_gives_no_density_and_does_not_raise():
+    def model():
+        prior = jaxreg.GPrior(jax.numpy.exp(numpyro.sample("log_g", dist.Normal())))
+        mcmc.collapsed("y", X, y, prior=prior)
+
+    assert log_density(model, (), {}, {"log_g": 1000.0})[0] == -np.inf
+
+
+def test_samples_grouped_by_chain_are_refused():
+    with pytest.raises(ValueError, match="grouped by chain"):
+        mcmc.collapsed_posteriors(hinge_model, {"knot": np.zeros((2, 16))})
+
+
+def test_masked_rows_are_still_predicted():
+    at = {"beta": np.array([[1.0, 2, 3]]), "phi": np.array([1e12])}
+    new = numpyro.infer.Predictive(mcmc.model, at)(jax.random.key(0), X, mask=np.arange(16) > 3)
+    assert_allclose(new["y"][0], 1 + X @ [2, 3], atol=1e-4)

@@ -102,3 +102,17 @@ def test_no_rows_leave_the_prior():
     assert_allclose(
         [*post.se, post.df, post.log_marginal], [*[1.5 / 0.5**0.5] * 4, 3, 0], atol=1e-14
     )
+
+
+def test_tight_priors_hold_in_float32(float32):
+    sure_of_sigma = jaxreg.Conjugate(precision=1, df=1e8, s=1)
+    want = stats.multivariate_normal(cov=np.eye(12) + design(X) @ design(X).T).logpdf(y)
+    assert_allclose(jaxreg.fit(X, y, prior=sure_of_sigma).log_marginal, want, atol=1e-3)
+    sure_of_slope = jaxreg.Conjugate(mean=[0, 200, 0, 0], precision=[1, 1e8, 1, 1], df=2, s=1)
+    assert jaxreg.fit(X, y, prior=sure_of_slope).ok
+
+
+def test_a_column_that_forgetting_has_emptied_falls_back_on_the_prior(float32):
+    faded = jaxreg.discount(jaxreg.discount(jaxreg.moments(X, y), 1e-35), 1e-2)
+    post = jaxreg.posterior(jaxreg.merge(faded, jaxreg.moments(X * [0, 1, 1], y)), RIDGE)
+    assert_allclose(post.coef, jaxreg.fit(X * [0, 1, 1], y, prior=RIDGE).coef, atol=1e-5)

@@ -157,3 +157,21 @@ def test_a_bad_generator_is_explained(generate, words):
 def test_a_condition_used_as_a_shape_points_to_masks():
     with pytest.raises(TypeError, match="mask="):
         simulation.grid(KEY, lambda key, n: (jnp.ones(n), jnp.ones(n), [0, 0]), 10, {"n": [5]})
+
+
+def test_numpys_random_numbers_are_pointed_out():
+    noise = np.random.default_rng(0).normal
+    study = simulation.run(KEY, lambda key: (YEARS, noise(size=20), [0, 0]), 8)
+    assert "jax.random" in str(study)
+
+
+def test_a_changed_callback_is_noticed():
+    def width(unit):
+        def generate(key):
+            noise = jax.random.normal(key, (20,))
+            y = jax.pure_callback(lambda a: unit * a, noise, noise, vmap_method="expand_dims")
+            return YEARS, y, [0, 0]
+
+        return simulation.run(KEY, generate, 10, devices=jax.devices()[:1]).width.value
+
+    assert_allclose(width(3.0), 3 * width(1.0))

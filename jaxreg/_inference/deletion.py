@@ -1,0 +1,132 @@
+"""What the fit would be without each row, from the fit itself."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg._inference.prediction import project, unit_variance, without_missing
+from jaxreg._model.batch import nan_unless
+from jaxreg._model.posterior import Posterior, unit_factor
+from jaxreg._model.priors import Reference
+from jaxreg._numerics import guard
+from jaxreg._numerics.fused import matmul, total
+from jaxreg._numerics.rows import BLOCK_ROWS, map_rows, take
+from jaxreg._numerics.triangular import norm
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float
+
+# How many of the rows that dominate the fit get sums over the other rows.
+DOMINANT_ROWS = 4
+
+
+class Deletion(NamedTuple):
+    """Each row beside the fit. Where it is not `removable`, the last four are stand-ins."""
+
+    fitted: Float[Array, " n"]
+    residual: Float[Array, " n"]
+    leverage: Float[Array, " n"]
+    pull: Float[Array, "n k"]  # V x, with each coefficient in units of its own √V
+    adds_up: Bool[Array, ""]  # whether these can be the residuals of the fit
+    removable: Bool[Array, " n"]
+    root_weight: Float[Array, " n"]
+    slack: Float[Array, " n"]  # 1 - leverage
+    standardized: Float[Array, " n"]
+    s_ratio: Float[Array, " n"]  # s without the row, over s; 0 if nothing would be left of it
+
+
+def delete(post: Posterior, X: Array, y: Array, weights: Array) -> Deletion:
+    basis, counts = post._basis, weights > 0
+    directions = unit_factor(post) / norm(unit_factor(post))[:, None]
+
+    def of_rows(X: Array) -> tuple[Array, Array, Array, Array]:
+        X, has_x = without_missing(X)
+        rise, coordinates = project(post, X)
+        pull = matmul(coordinates, directions[:, post.intercept :].T)
+        pull += (directions[:, 0] * basis.level_root)[None, :]
+        return has_x, rise, unit_variance(post, coordinates), pull
+
+    has_x, rise, variance, pull = map_rows(of_rows, X)
+    has_y = jnp.isfinite(y)
+    residual = jnp.where(has_y, y, 0) - basis.level - rise
+    root_weight, s = jnp.sqrt(jnp.where(counts, weights, 1)), jnp.where(post.ok, post.s, 1)
+    leverage = jnp.where(counts, weights, 0) * variance
+    # Scaled so that the squares add up to 1.
+    e = jnp.where(counts, residual, 0) * (root_weight / (s * jnp.sqrt(basis.df)))
+    error = _leverage_error(post)
+    noise = error**2 * (1 + total((basis.effects / s) ** 2) / basis.df)
+
+    slack = jnp.where(1 - leverage > 100 * error, 1 - leverage, 0)
+    left = 1 - e**2 / jnp.where(slack > 0, slack, jnp.inf)
+    left = jnp.where(left * slack > 100 * error, left, 0)
+    adds_up = jnp.array(True)
+    if isinstance(post.prior, Reference):
+        offset = (error * basis.level / s) ** 2 * weights.sum() / basis.df
+        adds_up = ~post.ok | (jnp.abs((e**2).sum() - 1) < 0.05 + 64 * (noise + offset))
+        dominance = jnp.maximum(leverage, jnp.where(slack > 0, 1.5 * (1 - left), 0))
+        at = lax.top_k(dominance.astype(jnp.float32), min(DOMINANT_ROWS, len(y)))[1]
+        better = _from_other_rows(post, X, jnp.where(counts, root_weight, 0), e, at, error, noise)
+        slack, e, left = (
+            old.at[at].set(jnp.where(take(dominance, at) > 0.9, new, take(old, at)))
+            for old, new in zip((slack, e, left), better, strict=True)
+        )
+
+    removable = post.ok & counts & (slack > 0)
+    has_rest, slack = removable & (left > 0), jnp.where(removable, slack, 1)
+    s_ratio = jnp.sqrt(
+        jnp.where(has_rest, left, 1) * basis.df / jnp.where(basis.df > 1, basis.df - 1, 1)
+    )
+    return Deletion(
+        fitted=nan_unless(has_x, basis.level + rise),
+        residual=nan_unless(has_x & has_y, residual),
+        leverage=jnp.where(
+            post.ok & counts & ~removable, jnp.where(1 - leverage > error, leverage, 1), leverage
+        ),
+        pull=pull,
+        adds_up=adds_up,
+        removable=removable,
+        root_weight=root_weight,
+        slack=slack,
+        standardized=jnp.where(removable, e, 0) * jnp.sqrt(basis.df / slack),
+        s_ratio=jnp.where(has_rest, s_ratio, 0),
+    )
+
+
+def _from_other_rows(
+    post: Posterior, X: Array, root_weight: Array, e: Array, at: Array, error: Array, noise: Array
+) -> tuple[Array, Array, Array]:
+    """The slack, residual and remaining share of RSS of rows `at`, with nothing subtracted from 1.
+
+    For a gross outlier that difference has no digits. But the hat matrix has `H H = H` and
+    `H e = 0`, which give all three as sums over the other rows.
+    """
+    basis, own_weight = post._basis, take(root_weight, at)
+    coordinates = project(post, without_missing(take(X, at))[0])[1]
+    slopes = matmul(coordinates, basis.root)
+
+    def of_rows(X: Array) -> Array:
+        centred = without_missing(X)[0] - basis.centre.high[None] - basis.centre.low[None]
+        return basis.level_root**2 + matmul(centred, slopes.T)
+
+    is_other = lax.iota(at.dtype, len(X))[None, :] != at[:, None]
+    hat = jnp.where(is_other, map_rows(of_rows, X).T * root_weight[None] * own_weight[:, None], 0)
+    leverage = own_weight**2 * unit_variance(post, coordinates)
+    is_high, high = leverage > 0.5, jnp.maximum(leverage, 0.5)
+    slack = jnp.where(is_high, (hat**2).sum(1) / high, 1 - leverage)
+    own = jnp.where(is_high, -(hat * e[None]).sum(1) / high, take(e, at))
+    exists = slack > (8 * error) ** 2
+    step = own / jnp.where(exists, slack, jnp.inf)
+    left = (jnp.where(is_other, e[None] + hat * step[:, None], 0) ** 2).sum(1)
+    return jnp.where(exists, slack, 0), own, jnp.where(left > 64 * noise, left, 0)
+
+
+def _leverage_error(post: Posterior) -> Array:
+    """From the factor, which the guard bounds, and from applying it to a row."""
+    sums, dtype = post.moments._sums, post.s.dtype
+    sizes = (sums.norms() if post.intercept else sums.uncentred_norms()) * sums.unit
+    loss = 1 + lax.stop_gradient(total(total((post._basis.root * sizes[None, :-1]) ** 2)))
+    in_factor = jnp.minimum(loss * guard.sum_error(BLOCK_ROWS, dtype), guard.TOLERANCES[dtype][0])
+    return jnp.maximum(in_factor, 8 * jnp.finfo(dtype).eps * jnp.sqrt(loss))
