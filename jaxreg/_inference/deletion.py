@@ -67,12 +67,18 @@ def delete(post: Posterior, X: Array, y: Array, weights: Array) -> Deletion:
         offset = (error * basis.level / s) ** 2 * weights.sum() / basis.df
         adds_up = ~post.ok | (jnp.abs((e**2).sum() - 1) < 0.05 + 64 * (noise + offset))
         dominance = jnp.maximum(leverage, jnp.where(slack > 0, 1.5 * (1 - left), 0))
-        at = lax.top_k(dominance.astype(jnp.float32), min(DOMINANT_ROWS, len(y)))[1]
-        better = _from_other_rows(post, X, jnp.where(counts, root_weight, 0), e, at, error, noise)
-        slack, e, left = (
-            old.at[at].set(jnp.where(take(dominance, at) > 0.9, new, take(old, at)))
-            for old, new in zip((slack, e, left), better, strict=True)
-        )
+
+        def mended() -> tuple[Array, ...]:
+            at = lax.top_k(dominance.astype(jnp.float32), min(DOMINANT_ROWS, len(y)))[1]
+            better = _from_other_rows(
+                post, X, jnp.where(counts, root_weight, 0), e, at, error, noise
+            )
+            return tuple(
+                old.at[at].set(jnp.where(take(dominance, at) > 0.9, new, take(old, at)))
+                for old, new in zip((slack, e, left), better, strict=True)
+            )
+
+        slack, e, left = lax.cond((dominance > 0.9).any(), mended, lambda: (slack, e, left))
 
     removable = post.ok & counts & (slack > 0)
     has_rest, slack = removable & (left > 0), jnp.where(removable, slack, 1)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+
+from jaxreg._numerics.devices import Spread
 
 Elementwise = Callable[..., Array]
 
@@ -60,10 +63,8 @@ def inverse(solver: Elementwise, log_tail: Elementwise) -> Elementwise:
 def once_if_shared(function: Elementwise) -> Elementwise:
     """Evaluate `function` once where all elements, across `vmap` too, have the same arguments."""
 
-    @jax.custom_batching.custom_vmap
     def evaluate(*arguments: Array) -> Array:
-        shape = jnp.broadcast_shapes(*(a.shape for a in arguments))
-        if functools.reduce(int.__mul__, shape, 1) <= 256:
+        if math.prod(jnp.broadcast_shapes(*(a.shape for a in arguments))) <= 256:
             return function(*arguments)
         firsts = [jnp.nanmax(a) for a in arguments]
         differs = [(a < first).any() for a, first in zip(arguments, firsts, strict=True)]
@@ -73,6 +74,26 @@ def once_if_shared(function: Elementwise) -> Elementwise:
             lambda: function(*arguments),
             lambda: jnp.where(missing, jnp.nan, function(*firsts)),
         )
+
+    return _on_whole_batch(evaluate)
+
+
+def in_one_loop(function: Elementwise) -> Elementwise:
+    """Run over the elements in a line. A short last axis, such as `k`, would not vectorise."""
+
+    def evaluate(*arguments: Array) -> Array:
+        shape = jnp.broadcast_shapes(*(a.shape for a in arguments))
+        if len(shape) < 2 or Spread(arguments).explicit:
+            return function(*arguments)
+        lines = [(a if a.size == 1 else jnp.broadcast_to(a, shape)).ravel() for a in arguments]
+        return lax.optimization_barrier(function(*lax.optimization_barrier(lines))).reshape(shape)
+
+    return _on_whole_batch(evaluate)
+
+
+def _on_whole_batch(function: Elementwise) -> Elementwise:
+    """Let `function` see the axes that `vmap` adds. Its arguments must have equal ranks."""
+    evaluate = jax.custom_batching.custom_vmap(function)
 
     @evaluate.def_vmap
     def one_more_axis(size: int, mapped: list[bool], *arguments: Array) -> tuple[Array, bool]:

@@ -49,6 +49,11 @@ def largest(sizes: Array, axis: int = -1) -> Array:
     return reduce_each([lax.stop_gradient(sizes)], lax.max, axis)[0]
 
 
+def largest_magnitude(values: Array, axis: int) -> Array:
+    """As two maxima, since XLA splits one long reduction into stages and stores its terms."""
+    return lax.max(*reduce_each([values, -values], lax.max, axis))
+
+
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision. By default GPUs round float32 operands to 10 bits."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

@@ -45,8 +45,11 @@ def is_fused(p: int, m: int) -> bool:
 
 def products(rows: Rows, shift: Float[Array, " p+m"]) -> Float[Array, "1+p+m p+2"]:
     """In working precision."""
-    kernel = fused_products if is_fused(rows.X.shape[1], len(rows.Y)) else matmul_products
-    return sum_blocks(lambda block: kernel(block, shift), rows, len(shift) + 1)
+    if is_fused(rows.X.shape[1], len(rows.Y)):
+        return sum_blocks(lambda block: fused_products(block, shift), rows, len(shift) + 1)
+    if len(rows.Y) == 1:
+        return matmul_products(rows, shift)
+    return sum_blocks(lambda block: tall_products(block, shift), rows, len(shift) + 1)
 
 
 def fused_products(rows: Rows, shift: Array) -> Array:
@@ -59,15 +62,25 @@ def fused_products(rows: Rows, shift: Array) -> Array:
     pairs = [(i, j) for i in range(size) for j in range(i + 1)]
     sums = reduce_each([lax.mul(weighted[j], factors[i]) for i, j in pairs], lax.add, axis=0)
     place = [[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)]
+    if size <= 6:  # a long stack is slow to compile
+        return jnp.stack([sums[i] for row in place for i in row]).reshape(size, size)
     return take(jnp.stack(sums), np.array(place))
 
 
 def matmul_products(rows: Rows, shift: Array) -> Array:
+    """Of one response."""
+    p = rows.X.shape[1]
+    width = p + 2 + -(p + 2) % 8  # whole SIMD vectors
+
+    def prepare(chunk: Rows) -> Array:
+        return chunk.scaled(_beside_ones(chunk.X - shift[None, :p], chunk.Y[0] - shift[p], width))
+
+    return sum_blocks(lambda Z: matmul(Z.T, Z), rows, width, prepare)[: p + 2, : p + 2]
+
+
+def tall_products(rows: Rows, shift: Array) -> Array:
     p = rows.X.shape[1]
     X, Y = rows.X - shift[None, :p], rows.Y - shift[p:, None]
-    if len(Y) == 1:
-        Z = rows.scaled(_beside_ones(X, Y[0], width=p + 2 + -(p + 2) % 8))  # whole SIMD vectors
-        return matmul(Z.T, Z)[: p + 2, : p + 2]
     design, responses = rows.scaled(_beside_ones(X, Y[0], width=p + 2)), rows.scaled(Y.T).T
     lower = matmul(responses, design).at[:, -1].set(total(responses * responses))
     return jnp.concatenate([matmul(design.T, design)[:-1], lower])

@@ -93,29 +93,46 @@ def block_length(n: int) -> int:
     return -(-n // -(-n // BLOCK_ROWS))
 
 
-def sum_blocks(total_of: Callable[[Rows], Words], rows: Rows, values_per_row: int) -> Words:
-    """Add up `total_of` over blocks of rows, holding only a chunk of them at a time."""
+def sum_blocks(
+    total_of: Callable[[Any], Words],
+    rows: Rows,
+    values_per_row: int,
+    prepare: Callable[[Rows], Array] | None = None,
+) -> Words:
+    """Add up `total_of` over blocks of rows, holding only a chunk of them at a time.
+
+    If given, `prepare` first turns a whole chunk into one array, and `total_of` gets blocks of that.
+    """
     n = len(rows.X)
     if n <= BLOCK_ROWS:
-        return total_of(rows)
+        return total_of(prepare(rows) if prepare else rows)
     length = block_length(n)
     blocks = -(-n // length)
     steps = -(-blocks // max(1, chunk_values() // (length * values_per_row)))
     blocks = -(-blocks // steps)
     covered = blocks * length
+
+    def of_prepared(chunk: Rows) -> Words:
+        prepared = lax.optimization_barrier(prepare(chunk))  # type: ignore[misc]
+        return _sum_leading(jax.vmap(total_of)(prepared.reshape(blocks, length, -1)))
+
     if (
         steps == 1
     ):  # a reshape fuses with the gather that chose these rows; a second gather does not
         padded = rows.padded(covered)
+        if prepare:
+            return of_prepared(padded)
         return _sum_leading(jax.vmap(total_of, (Rows(0, 1, 0),))(padded.split(blocks)))
 
-    def block(index: Array) -> Words:
-        picked = rows.pick(index)
-        return total_of(picked if steps * covered == n else picked.only(index < n))
+    def at(index: Array) -> Rows:
+        return rows.pick(index) if steps * covered == n else rows.pick(index).only(index < n)
 
     def chunk(start: Array) -> Words:
+        index = start + lax.iota(jnp.int32, covered)
+        if prepare:
+            return of_prepared(at(index))
         return _sum_leading(
-            jax.vmap(block)(start + lax.iota(jnp.int32, covered).reshape(blocks, length))
+            jax.vmap(lambda index: total_of(at(index)))(index.reshape(blocks, length))
         )
 
     return _sum_leading(lax.map(chunk, lax.iota(jnp.int32, steps) * covered))
@@ -124,7 +141,7 @@ def sum_blocks(total_of: Callable[[Rows], Words], rows: Rows, values_per_row: in
 def map_rows(function: Callable[..., T], *arrays: Any) -> T:
     """`function`, which treats each row by itself, on a chunk of the rows at a time."""
     n = len(arrays[0])
-    steps = -(-arrays[0].size * 8 // chunk_values())
+    steps = -(-arrays[0].size * 3 // chunk_values())
     if steps <= 1:
         return function(*arrays)
     size = -(-n // steps)

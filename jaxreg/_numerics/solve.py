@@ -37,6 +37,10 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Shaped
 
 
+# Below this many products, double words are so quick that a second pass is not worth compiling.
+SMALL_WORK = 200_000
+
+
 @record
 class Solution:
     """`in_double_words` says whether the last method was needed."""
@@ -172,10 +176,11 @@ def _solve_batch(batch: Rows, intercept: bool) -> Solution:
         sums, norms = jobs.map(plain_sums, shifts, cost=0 if no_temporary else 1)
         roots = jax.vmap(whiten)(jax.tree.map(lambda leaf: leaf[:: jobs.groups], sums))
         factor, norms, loss, holds = jax.vmap(judge)(sums, roots.repeat(jobs.groups, axis=0), norms)
-        close = design_holds(loss, n) & ~holds
-        sums, factor, holds = jobs.redo(
-            second_pass, close, (sums, factor, holds), (norms, loss), cost=1
-        )
+        if jobs.count * n * (p + jobs.group) ** 2 > SMALL_WORK:
+            close = design_holds(loss, n) & ~holds
+            sums, factor, holds = jobs.redo(
+                second_pass, close, (sums, factor, holds), (norms, loss), cost=1
+            )
         sums, factor = jobs.redo(double_words, ~holds, (sums, factor), shifts, cost=3)
     members = jax.vmap(_each_response)(Solution(sums, factor, ~holds))
     return jax.tree.map(jobs.by_member, members)

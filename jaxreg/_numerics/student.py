@@ -13,6 +13,7 @@ from jaxreg._numerics.elementwise import (
     Elementwise,
     derivative,
     forward_only,
+    in_one_loop,
     inverse,
     with_partials,
 )
@@ -72,7 +73,7 @@ def _with_slope(tail: Elementwise, slope: Elementwise) -> Elementwise:
     """Squaring loses the derivative at `t = 0`, so that in `t` comes from the density."""
     by_loop = derivative(functools.partial(tail, unroll=False), 1)  # far quicker to compile
     in_df = with_partials(by_loop, lambda i: forward_only(derivative(by_loop if i else slope, 1)))
-    return with_partials(tail, lambda i: in_df if i else slope)
+    return with_partials(in_one_loop(lambda t, df: tail(t, df)), lambda i: in_df if i else slope)
 
 
 sf = _with_slope(_sf, lambda t, df: -jnp.exp(log_density(t, df)))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._numerics.double import Double, exact_sum, power_of_two_above
-from jaxreg._numerics.fused import largest, total
+from jaxreg._numerics.fused import largest, largest_magnitude, total
 from jaxreg._numerics.products import exact_products, partners, products, squares
 from jaxreg._numerics.pytree import choose, record
 from jaxreg._numerics.rows import BLOCK_ROWS, Rows
@@ -146,7 +146,7 @@ def _units(rows: Rows, shift: Array) -> Array:
     p = rows.X.shape[1]
     constant = jnp.sqrt(largest(rows.weights)) if rows.weighted else jnp.ones((), shift.dtype)
     spread = [
-        largest(jnp.abs(rows.scaled(shifted)), axis=0)
+        largest_magnitude(rows.scaled(shifted), axis=0)
         for shifted in (rows.X - shift[None, :p], rows.Y.T - shift[None, p:])
     ]
     return jnp.append(unit_for(constant), unit_for(jnp.concatenate(spread), constant * shift))
