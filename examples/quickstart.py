@@ -13,6 +13,4 @@ post = jaxreg.fit(X, y)
 print(jaxreg.summary(post, ["air flow", "water temperature", "acid concentration"]))
 
 lower, upper = jaxreg.predict(post, [[60, 20, 85]]).interval(0.95)
-print(
-    f"\nA new day at (60, 20, 85) has a loss of {lower[0]:.1f} to {upper[0]:.1f}, with probability 0.95."
-)
+print(f"\n95% interval for a new day at (60, 20, 85): {lower[0]:.1f} to {upper[0]:.1f}")

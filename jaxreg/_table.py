@@ -13,6 +13,7 @@ from jaxreg._numerics.pytree import is_concrete
 from jaxreg._optional import optional
 
 MOST_ROWS_SHOWN = 120
+_SIDES = {True: "left", False: "right"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +46,7 @@ class Table:
     def _repr_html_(self) -> str:
         cells = [
             [
-                f'<{tag} style="text-align: {"left" if is_text else "right"}">{html.escape(cell)}</{tag}>'
+                f'<{tag} style="text-align: {_SIDES[is_text]}">{html.escape(cell)}</{tag}>'
                 for tag, cell in zip(["th"] + ["td"] * (len(column) - 1), column, strict=True)
             ]
             for column, is_text in self._cells()
@@ -95,7 +96,7 @@ def long_form(
 ) -> dict[str, Any]:
     """Columns of shape `batch + (len(labels),)` as one row for each member and label."""
     shape = (*batch, len(labels))
-    members = np.indices(shape)[:-1].reshape(len(batch), -1) if batch else []
+    members = [axis.ravel() for axis in np.indices(shape)[:-1]]
     names = ["member"] if len(batch) == 1 else [f"axis {i}" for i in range(len(batch))]
     values = {heading: np.array(labels, object), **columns}
     flat = {name: np.broadcast_to(column, shape).ravel() for name, column in values.items()}

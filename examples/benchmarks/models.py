@@ -17,7 +17,8 @@ from timing import against, against_heading, heading, ms, once, problems, row, s
 import jaxreg
 
 KEY = jax.random.key(0)
-BMS = """library(BMS); X <- matrix(rnorm(4000), 200); d <- data.frame(y = rowSums(X) + 4 * rnorm(200), X)
+BMS = """library(BMS); X <- matrix(rnorm(4000), 200)
+d <- data.frame(y = rowSums(X) + 4 * rnorm(200), X)
 cat(system.time(coef(bms(d, mcmc="enumerate", g="UIP", mprior="uniform", user.int=FALSE)))[[3]])"""
 
 
@@ -70,15 +71,18 @@ def seconds_for_1000_effective_draws(design, y, collapse):
     return 1000 * once(chain, sampler.last_state) / effective
 
 
-def collapsing():
+def collapsing(kind):
     X, y = problems(200, 20, noise=0)
+    if kind == "random walks":
+        X = np.cumsum(X - X.mean(0), axis=0)
+        y = X.mean(1)
     noise = np.convolve(np.random.default_rng(1).standard_normal(200), 0.6 ** np.arange(40))[:200]
     own, theirs = (
         seconds_for_1000_effective_draws(peers.with_ones(X), jnp.asarray(y + noise), c)
         for c in (True, False)
     )
     against(
-        "1,000 effective draws of AR(1)'s ρ, 200 × 20, collapsed", own, "uncollapsed NUTS", theirs
+        f"1,000 effective draws of AR(1)'s ρ, 200 × 20, {kind}", own, "uncollapsed NUTS", theirs
     )
 
 
@@ -117,6 +121,7 @@ def sampling():
 def main():
     against_heading()
     gradients()
-    collapsing()
+    collapsing("independent columns")
+    collapsing("random walks")
     subsets()
     sampling()

@@ -158,7 +158,8 @@ def _beside(df: Array, square: Array, valid: Array) -> Array:
 def _without_invalid(t: MultivariateT) -> tuple[MultivariateT, Array]:
     finite = jnp.isfinite(t.loc).all(-1) & jnp.isfinite(t.factor).all((-2, -1))
     valid = (t.df > 0) & finite & (t.factor != 0).any((-2, -1))
-    identity = jnp.broadcast_to(jnp.eye(*t.factor.shape[-2:], dtype=t.loc.dtype), t.factor.shape)
+    k, r = t.factor.shape[-2:]
+    identity = jnp.broadcast_to(jnp.eye(k, r, dtype=t.loc.dtype), t.factor.shape)
     safe = MultivariateT._of(
         jnp.where(valid, t.df, 1),
         jnp.where(valid[..., None], t.loc, 0),

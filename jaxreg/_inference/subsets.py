@@ -126,9 +126,10 @@ def all_subsets(
         data, prior, model_prior, kept, as_count(best, "best"), intercept
     )
     if not is_traced(average) and not average.status.ndim and not average.ok:
-        status, names = Status(int(average.status)), column_names(X)
+        status = Status(int(average.status))
+        names: Any = column_names(X)
         if status == witness[0].status and status != Status.NON_FINITE:
-            names, post = [(names or range(data.X.shape[1]))[j] for j in kept], witness[0]
+            names, post = [names[j] if names else j for j in kept], witness[0]
         else:
             post = dataclasses.replace(witness[1], status=average.status)
         raise FitError(status, explain(post, data, names))
@@ -202,7 +203,7 @@ def _average(
 def _enumerate(
     root: subset_tree.Nodes, df: Array, g: Array, model_prior: Any, kept: int, best: int
 ) -> tuple[Array, Array, Array, Array]:
-    """Inclusion of the free columns, mean least-squares slopes, and the best models' codes and mass."""
+    """Free columns' inclusion, mean least-squares slopes, and the best models' codes and mass."""
     p = len(root.noise) - 1
     free = p - kept
     branched = min(free, BRANCHED)

@@ -27,8 +27,8 @@ _MEND_WEIGHTS = (
 )
 _UNPLACED = {
     Status.NON_FINITE: (
-        "The data hold NaN or an infinity, or their sums overflow, or the prior's values are not valid. "
-        "Leave bad rows out with mask=, and rescale huge values."
+        "The data hold NaN or an infinity, or their sums overflow, or the prior's values are "
+        "not valid. Leave bad rows out with mask=, and rescale huge values."
     ),
     Status.NEGATIVE_WEIGHT: f"A weight is negative. {_MEND_WEIGHTS}",
 }
@@ -122,13 +122,17 @@ def _labels(names: Sequence[str] | None, p: int) -> list[str]:
 
 
 def _columns(flags: np.ndarray, labels: Sequence[str]) -> str:
-    return listing([labels[j] for j in np.flatnonzero(flags)], "column")
+    return listing([labels[j] for j in np.flatnonzero(flags).tolist()], "column")
 
 
 def _non_finite_entries(data: Data) -> dict[str, np.ndarray]:
-    weights = data.row_weights()
-    weights = np.ones(len(data.X)) if weights is None else np.asarray(weights)
-    arrays = {"X": data.X, "y": data.y.reshape(len(data.X), -1), "weights": weights[:, None]}
+    given = data.row_weights()
+    weights = np.ones(len(data.X)) if given is None else np.asarray(given)
+    arrays: dict[str, Any] = {
+        "X": data.X,
+        "y": data.y.reshape(len(data.X), -1),
+        "weights": weights[:, None],
+    }
     return {name: ~np.isfinite(a) & (weights != 0)[:, None] for name, a in arrays.items()}
 
 
@@ -180,7 +184,7 @@ def _imprecise(post: Posterior, labels: Sequence[str], single: bool) -> str:
             "with one. Take them from jaxreg.moments."
         )
     if not single:
-        return "The data, the prior or the answer lie at the edge of what float64 can hold. Rescale them."
+        return "The data, the prior or the answer lie at the limits of float64. Rescale them."
     if found["flat"]:
         cause = "y is constant, as far as it can tell. Check y"
     elif found["underflows"]:

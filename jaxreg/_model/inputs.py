@@ -55,7 +55,7 @@ def as_data(X: Any, y: Any, weights: Any = None, mask: Any = None) -> Data:
     if len(y) != n:
         hint = " Pass X.T." if X.shape[-1] == len(y) else " Pass y.T." if y.shape[-1] == n else ""
         raise ValueError(
-            f"X and y must have a row for each observation. Got shapes {X.shape} and {y.shape}.{hint}"
+            f"X and y must have a row for each observation. Got {X.shape} and {y.shape}.{hint}"
         )
     if y.shape[1:] == (0,):
         raise ValueError(f"y must have at least one column. Got shape {y.shape}.")

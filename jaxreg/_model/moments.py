@@ -22,7 +22,7 @@ from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor
 from jaxreg._numerics.fused import largest
 from jaxreg._numerics.pytree import choose, record, show
-from jaxreg._numerics.rows import Rows
+from jaxreg._numerics.rows import Rows, map_columns
 from jaxreg._numerics.sums import Sums, combine
 from jaxreg._numerics.tangents import solve_rows
 
@@ -147,7 +147,7 @@ def each_response(function: Callable[[Data], T], data: Data) -> T:
     def of_all(data: Data) -> T:
         if data.y.ndim == 1:
             return function(data)
-        return jax.vmap(lambda y: function(data._replace(y=y)), in_axes=1)(data.y)
+        return map_columns(jax.vmap(lambda y: function(data._replace(y=y)), in_axes=1), data.y)
 
     return whatever_the_sharding(of_all, data)
 
@@ -157,7 +157,7 @@ def reduce_rows(data: Data, intercept: bool) -> tuple[Moments, Factor]:
     X, y, signed = data.X, data.y, data.row_weights()
     if not len(X):
         X, y, signed = jnp.pad(X, ((0, 1), (0, 0))), jnp.pad(y, (0, 1)), jnp.zeros(1, bool)
-    weights, negative, log_weights = signed, False, jnp.zeros((), X.dtype)
+    weights, negative, log_weights = signed, jnp.array(False), jnp.zeros((), X.dtype)
     if signed is not None and signed.dtype != bool:
         weights, negative = jnp.abs(signed), largest(jnp.maximum(-signed, 0)) > 0
         log_weights = jnp.log(jnp.where((signed > 0) & (signed < jnp.inf), signed, 1)).sum()

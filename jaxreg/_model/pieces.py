@@ -47,7 +47,7 @@ def fit_each(
 
     A loop over `fit` would compile once for every length.
 
-    >>> posts = jaxreg.fit_each([([1, 2, 3], [1.0, 3.5, 4.0]), ([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])])
+    >>> posts = jaxreg.fit_each([([1, 2, 3], [1, 3, 4]), ([1, 2, 3, 4], [1, 3, 4, 7])])
     >>> print(posts.df)
     [1. 2.]
     """
@@ -86,7 +86,7 @@ def _form(data: Data) -> str:
     return f"{data.X.shape[1]} predictors{responses} in {data.X.dtype}"
 
 
-def _weights(data: Data) -> np.ndarray | None:
+def _weights(data: Data) -> Any:
     if data.mask is None:
         return data.weights
     return data.mask if data.weights is None else np.where(data.mask, data.weights, 0)
@@ -139,7 +139,7 @@ class _Buffer:
                 raise FitError(status, f"Block {position}: {reason}")
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     """Zeros that JAX on a CPU can read in place."""
     size = int(np.prod(shape)) * dtype.itemsize
     raw = np.zeros(size + 64, np.uint8)
@@ -162,9 +162,9 @@ def _groups(longest_first: list[Data]) -> Iterator[list[Data]]:
 
 def _stacked(group: list[Data]) -> Data:
     longest = group[0]
-    X, y = (np.zeros((len(group), *a.shape), a.dtype) for a in (longest.X, longest.y))
+    X, y = (_aligned((len(group), *a.shape), a.dtype) for a in (longest.X, longest.y))
     is_weighted = any(data.weights is not None for data in group)
-    weights = np.zeros(X.shape[:2], X.dtype if is_weighted else bool)
+    weights = _aligned(X.shape[:2], X.dtype if is_weighted else np.dtype(bool))
     for i, data in enumerate(group):
         own, rows = _weights(data), slice(len(data.X))
         X[i, rows], y[i, rows], weights[i, rows] = data.X, data.y, 1 if own is None else own

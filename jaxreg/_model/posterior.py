@@ -77,7 +77,7 @@ class Posterior:
 
     @property
     def p_values(self) -> Float[Array, " k"]:
-        """For each coefficient, the posterior mass with less density than at zero: `2 P(T > |t|)`."""
+        """For each coefficient, the mass with less density than at zero: `2 P(T > |t|)`."""
         return _p_values(self._basis.df, self.coef, self.se)
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, " k"], Float[Array, " k"]]:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class Marginal(NamedTuple):
     """What the marginal likelihood is made of. The last three are from before `_with_factor`."""
 
-    count: Array
+    n: Array
     df: Array
     s: Array
     p: int
@@ -178,7 +178,7 @@ class Conjugate(Prior):
             half_log_det = jnp.log(jnp.diagonal(jnp.linalg.cholesky(self.precision))).sum()
         else:
             half_log_det = jnp.log(jnp.broadcast_to(self.precision, (fit.k,))).sum() / 2
-        n = fit.count
+        n = fit.n
         constant = log_gamma_ratio(self.df / 2, n / 2) - n * jnp.log(
             math.sqrt(2 * math.pi) * self.s
         )

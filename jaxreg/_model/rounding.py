@@ -74,7 +74,7 @@ def response_is_sharp(
 
 
 def each_column_is_sharp(sums: Sums, ties: Array, count: Array, least_share: Array) -> Array:
-    """For a singular design, which has no factor. `least_share` bounds RSS over `y`'s own squares."""
+    """For a singular design, which has no factor. RSS is at least `least_share` of `S_yy`."""
     norms = sums.norms()
     blur = jnp.where(norms > 0, roundings(sums, sums.unit) / jnp.where(norms > 0, norms, 1), 0)
     effect = total(blur**2 * (1 + count * ties))

@@ -46,6 +46,7 @@ def as_parameters(**named: Any) -> list[Array]:
 
 def as_numbers(value: Any, name: str) -> Any:
     """An array of floats, integers or booleans, with NaN for whatever marks a missing value."""
+    array: Any
     if isinstance(value, jax.Array):
         array = value
     elif isinstance(value, list | tuple) and is_traced(value):

@@ -36,7 +36,7 @@ class Spread:
         leaves, structure = jax.tree.flatten(tree)
         specs = [
             PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, self.axes)
-            for axis in structure.flatten_up_to(axes)
+            for axis in structure.flatten_up_to(axes)  # type: ignore[attr-defined]
         ]
         return jax.shard_map(
             lambda *parts: function(jax.tree.unflatten(structure, parts)),

@@ -46,7 +46,7 @@ def forward_only(function: Elementwise) -> Elementwise:
 
 
 def inverse(solver: Elementwise, log_tail: Elementwise) -> Elementwise:
-    """`solver(p, *parameters)`, differentiated as the root of `log_tail(x, *parameters) = log p`."""
+    """`solver(p, *parameters)`, differentiated as the root of `log_tail(x, ...) = log p`."""
 
     def partial(i: int) -> Elementwise:
         def slope(p: Array, *parameters: Array) -> Array:

@@ -71,7 +71,7 @@ def lapack_inverse_cholesky(matrix: Array) -> Array:
 def unrolled_inverse_cholesky(matrix: Array) -> Array:
     """Gaussian elimination on `[matrix | I]`, a row at a time."""
     p = len(matrix)
-    done: list[tuple[Array, list[Array]]] = []
+    done: list[tuple[Array, tuple[Array, ...]]] = []
     for j, row in enumerate(jnp.unstack(jnp.hstack([matrix, jnp.eye(p, dtype=matrix.dtype)]))):
         for earlier, entries in done:
             row = lax.sub(row, lax.mul(earlier, entries[j]))

@@ -20,7 +20,7 @@ TOLERANCES = {np.dtype("float64"): (1e-12, 1e-12, 1e-12), np.dtype("float32"): (
 
 
 def sum_error(n: int, dtype: np.dtype) -> float:
-    """The relative error of a sum. Repeated values round the same way, so it is linear in length."""
+    """The relative error of a sum. Repeated values round alike, so it is linear in length."""
     return float(jnp.finfo(dtype).eps) * (2 + block_length(n) / 20)
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Responses that share a job. One that needs more care takes the rest of its job along.
-GROUP = 256
+GROUP = 1024
 
 
 class Jobs:

@@ -57,7 +57,7 @@ def fused_products(rows: Rows, shift: Array) -> Array:
     columns = [*jnp.unstack(rows.X, axis=1), rows.Y[0]]
     shifted = [rows.present(z - at) for z, at in zip(columns, jnp.unstack(shift), strict=True)]
     factors = [rows.present(jnp.ones_like(rows.Y[0])), *shifted]
-    weighted = [lax.mul(rows.weights, z) for z in factors] if rows.weighted else factors
+    weighted = [lax.mul(rows.precisions(), z) for z in factors] if rows.weighted else factors
     size = len(factors)
     pairs = [(i, j) for i in range(size) for j in range(i + 1)]
     sums = reduce_each([lax.mul(weighted[j], factors[i]) for i, j in pairs], lax.add, axis=0)
@@ -100,7 +100,7 @@ def exact_products(rows: Rows, shift: Array, unit: Float[Array, " 1+p+m"]) -> Do
         Z = jnp.concatenate([jnp.ones_like(block.Y[:1]), block.X.T, block.Y]).T
         shifted = exact_sum(Z, -origin[None, :]).map(block.present)
         if block.weighted:  # Rounding a weight moves the fit by roundings of a standard error only.
-            shifted = shifted * jnp.sqrt(block.weights)[:, None]
+            shifted = shifted * jnp.sqrt(block.precisions())[:, None]
         high, low = shifted.high * (1 / unit)[None, :], shifted.low * (1 / unit)[None, :]
         coarse, fine = on_grid(high, 2.0**-bits), on_grid(high, 2.0 ** (-2 * bits))
         part = np.arange(3)[None, :, None]
@@ -119,7 +119,7 @@ def exact_products(rows: Rows, shift: Array, unit: Float[Array, " 1+p+m"]) -> Do
         )
         return exact_sum(aa, ab + ba) + exact_sum(bb, (ac + ca) + ((bc + cb) + cc))
 
-    return sum_blocks(total_of, rows, 3 * len(unit))
+    return sum_blocks(total_of, rows, 5 * len(unit))
 
 
 def _beside_ones(X: Array, y: Array, width: int) -> Array:

@@ -72,7 +72,7 @@ def refine(
     return refined, factor, responses_hold(sums, factor, cancelled(step.slopes, norms), loss, n)
 
 
-def _fitted(coarse: Array, fine: Array, pilot: Float[Array, "m p"]) -> tuple[Array, Array]:
+def _fitted(coarse: Array, fine: Array, pilot: Float[Array, "m p"]) -> tuple[Array, ...]:
     if len(pilot) > 1:
         return apply(coarse, pilot), apply(fine, pilot)
     if is_fused(pilot.shape[1], 1):  # written out, they fuse into the sums over rows
@@ -87,7 +87,7 @@ def _fitted(coarse: Array, fine: Array, pilot: Float[Array, "m p"]) -> tuple[Arr
 def _residual_products(rows: Rows, X: Array, residuals: Float[Array, "m n"]) -> Array:
     """The weighted sums of each residual times `[1 X residual]`."""
     R = rows.present(residuals.T)
-    weighted = R * rows.weights[:, None] if rows.weighted else R
+    weighted = R * rows.precisions()[:, None] if rows.weighted else R
     X = rows.present(X)
     if is_fused(X.shape[1], len(residuals)):
         terms = (weighted[:, 0], *(weighted[:, 0] * z for z in (*jnp.unstack(X, axis=1), R[:, 0])))

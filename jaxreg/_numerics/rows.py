@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg._numerics.devices import Spread
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.fused import total
-from jaxreg._numerics.pytree import record
+from jaxreg._numerics.pytree import record, unchecked
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int, Shaped
@@ -20,13 +21,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Words = TypeVar("Words", "Array", Double)
 
-# The longest run of plain additions. Rounding errors grow with it, and exact sums need 8 spare bits.
+# The longest run of plain additions. Rounding grows with it, and exact sums need 8 spare bits.
 BLOCK_ROWS = 256
 
 
 def chunk_values() -> int:
     """How many numbers one step of a loop should hold: a CPU's cache, or enough to fill a GPU."""
-    return 2**20 if jax.default_backend() == "cpu" else 2**26
+    return 3 * 2**18 if jax.default_backend() == "cpu" else 2**26
 
 
 def take(array: Array, index: Int[Array, "..."] | np.ndarray, axis: int = 0) -> Array:
@@ -41,6 +42,11 @@ class Rows:
     X: Float[Array, "n p"]
     Y: Float[Array, "m n"]
     weights: Shaped[Array, " n"] | None
+
+    @staticmethod
+    def axes(X: int | None, Y: int | None, weights: int | None) -> Rows:
+        """An axis for each array, to map over."""
+        return unchecked(Rows, X=X, Y=Y, weights=weights)
 
     def pick(self, index: Int[Array, " r"] | np.ndarray) -> Rows:
         weights = None if self.weights is None else take(self.weights, index)
@@ -77,11 +83,16 @@ class Rows:
     def weighted(self) -> bool:
         return self.weights is not None and self.weights.dtype != bool
 
+    def precisions(self) -> Array:
+        """The weights of rows that are `weighted`."""
+        assert self.weights is not None
+        return self.weights
+
     def scaled(self, values: Array) -> Array:
         """`values` times the root of each row's weight."""
-        if self.weights is None or not self.weighted:
+        if not self.weighted:
             return self.present(values)
-        return self.present(values) * self._beside(jnp.sqrt(self.weights), values)
+        return self.present(values) * self._beside(jnp.sqrt(self.precisions()), values)
 
     @staticmethod
     def _beside(column: Array, values: Array) -> Array:
@@ -101,7 +112,7 @@ def sum_blocks(
 ) -> Words:
     """Add up `total_of` over blocks of rows, holding only a chunk of them at a time.
 
-    If given, `prepare` first turns a whole chunk into one array, and `total_of` gets blocks of that.
+    If given, `prepare` turns a whole chunk into one array, and `total_of` gets blocks of that.
     """
     n = len(rows.X)
     if n <= BLOCK_ROWS:
@@ -122,7 +133,7 @@ def sum_blocks(
         padded = rows.padded(covered)
         if prepare:
             return of_prepared(padded)
-        return _sum_leading(jax.vmap(total_of, (Rows(0, 1, 0),))(padded.split(blocks)))
+        return _sum_leading(jax.vmap(total_of, (Rows.axes(0, 1, 0),))(padded.split(blocks)))
 
     def at(index: Array) -> Rows:
         return rows.pick(index) if steps * covered == n else rows.pick(index).only(index < n)
@@ -141,13 +152,29 @@ def sum_blocks(
 def map_rows(function: Callable[..., T], *arrays: Any) -> T:
     """`function`, which treats each row by itself, on a chunk of the rows at a time."""
     n = len(arrays[0])
-    steps = -(-arrays[0].size * 3 // chunk_values())
+    steps = -(-arrays[0].size * 6 // chunk_values())
     if steps <= 1:
         return function(*arrays)
     size = -(-n // steps)
     index = lax.iota(jnp.int32, steps * size).reshape(steps, size)
     done = lax.map(lambda at: function(*jax.tree.map(lambda a: take(a, at), arrays)), index)
     return jax.tree.map(lambda a: a.reshape(steps * size, *a.shape[2:])[:n], done)
+
+
+def map_columns(function: Callable[[Array], T], Y: Float[Array, "n m"]) -> T:
+    """`function`, which gives a row for each column, on a chunk of the columns at a time."""
+    n, m = Y.shape
+    size = max(chunk_values() // (4 * n + 1), 256)
+    if m < 2 * size or Spread(Y).devices > 1:
+        return function(Y)
+    starts = np.arange(0, m, size, dtype=np.int32)  # the last chunk slides back to fit
+    done = lax.map(lambda start: function(lax.dynamic_slice_in_dim(Y, start, size, axis=1)), starts)
+
+    def joined(chunks: Array) -> Array:
+        rows = chunks.reshape(len(starts) * size, *chunks.shape[2:])
+        return jnp.concatenate([rows[: starts[-1]], rows[starts[-1] - m :]])
+
+    return jax.tree.map(joined, done)
 
 
 def _sum_leading(terms: Words) -> Words:

@@ -116,7 +116,7 @@ def _solve_on_devices(batch: Rows, intercept: bool) -> Solution:
             return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), solve_part(part))
 
         batch = Rows(batch.X, spread.padded(batch.Y, 1), batch.weights)
-        solved = spread.share(by_response, batch, Rows(None, 1, None))
+        solved = spread.share(by_response, batch, Rows.axes(None, 1, None))
         return jax.tree.map(lambda leaf: leaf[: jobs.responses].swapaxes(0, 1), solved)
 
     def sums_of(part: Rows) -> tuple[Sums, Array]:
@@ -134,7 +134,7 @@ def _solve_on_devices(batch: Rows, intercept: bool) -> Solution:
             spread.padded(batch.Y, 2),
             jnp.pad(weights, ((0, 0), (0, extra))),
         )
-    parts = spread.share(sums_of, batch, Rows(1, 2, None if batch.weights is None else 1))
+    parts = spread.share(sums_of, batch, Rows.axes(1, 2, None if batch.weights is None else 1))
     return jax.vmap(jax.vmap(joined, 1), 1)(*parts)
 
 
@@ -157,7 +157,7 @@ def _solve_batch(batch: Rows, intercept: bool) -> Solution:
         )
 
     def second_pass(rows: Rows, first: tuple[Sums, Factor, Array], given: tuple) -> tuple:
-        return refine(rows, first[0], first[1], *given, intercept)
+        return refine(rows, first[0], first[1], given[0], given[1], intercept)
 
     def double_words(rows: Rows, earlier: tuple[Sums, Factor], shift: Array) -> tuple[Sums, Factor]:
         mean = earlier[0].mean.high

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxreg._numerics.double import Double
@@ -81,6 +80,6 @@ def weighted_sums(
     def step(line: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
         return line.at[column[0]].set(-(column[1] * line).sum()), None
 
-    steps = np.arange(len(followed))
+    steps = jnp.arange(len(followed))
     line = lax.scan(step, jnp.pad(line[:, 0], (len(steps), 0)), (steps, followed), reverse=True)[0]
     return line[:-1], jnp.array(included[::-1], weights.dtype)

@@ -144,7 +144,7 @@ def _in_unit(sums: Sums, unit: Array) -> Double:
 def _units(rows: Rows, shift: Array) -> Array:
     """A power of two above every scaled value of each column of `[1, X - shift, Y - shift]`."""
     p = rows.X.shape[1]
-    constant = jnp.sqrt(largest(rows.weights)) if rows.weighted else jnp.ones((), shift.dtype)
+    constant = jnp.sqrt(largest(rows.precisions())) if rows.weighted else jnp.ones((), shift.dtype)
     spread = [
         largest_magnitude(rows.scaled(shifted), axis=0)
         for shifted in (rows.X - shift[None, :p], rows.Y.T - shift[None, p:])

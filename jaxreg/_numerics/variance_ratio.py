@@ -120,7 +120,7 @@ def solve(p: Array, lower: Array | bool, a: Array, b: Array, unroll: bool) -> tu
         unsettled = (jnp.abs(miss) > eps**0.4) & (jnp.abs(step) > 4 * eps * (1 + jnp.abs(excess)))
         return *moved(f, step + excess), unsettled.any(), steps + 1
 
-    # The start joins the normal limit to the power law of one tail and the exponential of the other.
+    # The start joins the normal limit to one tail's power law and the other's exponential.
     deviance = -2 * (target + math.log(2))
     square = jnp.maximum(deviance - jnp.log1p(deviance), 0)
     near, far = jnp.where(lower, a, b), jnp.where(lower, b, a)
@@ -196,8 +196,10 @@ def _fraction(a: Array, b: Array, x: Array, y: Array, slope: Array, blocks: Arra
             state = term(done + n, *state)
         return state[0] / state[1]
 
+    last = 0 if blocks is None else blocks - 1
+
     def next_block(i: Array, rest: Array) -> Array:
-        return block(((blocks - 1 - i) * terms).astype(x.dtype), rest)
+        return block(((last - i) * terms).astype(x.dtype), rest)
 
     rest = jnp.zeros_like(x)
     rest = block(0.0, rest) if blocks is None else lax.fori_loop(0, blocks, next_block, rest)

@@ -60,7 +60,7 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
 @jax.jit
 def _numbers(post: Posterior, interval: tuple[Any, Any]) -> dict[str, Any]:
     rows = jax.numpy.stack([post.coef, post.se, *interval, post.t, post.p_values], -2)
-    found = {"rows": rows, "count": post.moments.count}
+    found: dict[str, Any] = {"rows": rows, "count": post.moments.count}
     if isinstance(post.prior, Reference):
         found["statistics"] = fit_statistics(post)
     return found | ({"test": f_test(post)} if post._p else {})

@@ -102,9 +102,10 @@ class Design:
                 )
                 found = alone.model_spec.encoder_state[factor][1]["categories"]
                 if unseen := [level for level in found if level not in state["categories"]]:
+                    known = listing(list(map(repr, state["categories"])), most=10)
                     raise ValueError(
-                        f"{factor!r} has {listing(list(map(repr, unseen)), 'level')}, which the fit "
-                        f"did not see. It knows {listing(list(map(repr, state['categories'])), most=10)}."
+                        f"{factor!r} has {listing(list(map(repr, unseen)), 'level')}, "
+                        f"which the fit did not see. It knows {known}."
                     )
         return np.asarray(matrix, float)
 

@@ -82,7 +82,7 @@ class Fit(Tabular):
         return jaxreg.contrast(self.posterior, self._rows(combinations))
 
     def f_test(self, *combinations: Combination, value: Any = 0.0) -> FTest:
-        """Test that the arguments, given as for `contrast`, equal `value`. With none: all slopes."""
+        """Test that the arguments, as for `contrast`, equal `value`. With none: all slopes."""
         L = self._rows(combinations) if combinations else None
         return jaxreg.f_test(self.posterior, L=L, value=value)
 
@@ -183,8 +183,9 @@ def compare(first: Fit, second: Fit) -> FTest:
     if not a.rows.equals(b.rows):
         differing = sorted({*a.kinds} ^ {*b.kinds})
         raise ValueError(
-            f"The fits are on different rows ({len(a.rows):,} and {len(b.rows):,}), or in different "
-            f"orders. Fit both to one frame, without the rows that have missing values in {differing}."
+            f"The fits are on different rows ({len(a.rows):,} and {len(b.rows):,}), or in "
+            "different orders. Fit both to one frame, without the rows that have missing values "
+            f"in {differing}."
         )
     if not (np.array_equal(a.y, b.y) and np.array_equal(a.weights, b.weights)):  # type: ignore[arg-type]
         raise ValueError("The fits must have the same response and weights.")

@@ -35,7 +35,7 @@ JOINT = ["beta jointly", "beta given phi"]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report(Tabular):
-    """Analytic against sampled. Arrays have a row for each quantity, a column for each statistic."""
+    """Analytic against sampled, with a row for each quantity and a column for each statistic."""
 
     posterior: Posterior
     draws: dict[str, np.ndarray]
@@ -67,9 +67,15 @@ class Report(Tabular):
 
     def table(self) -> Table:
         columns = long_form(
-            (len(self.quantities),), "statistic", list(STATISTICS),
-            analytic=self.analytic, sampled=self.sampled, z=self.z.round(1), ess=self.ess.round(), r_hat=self.r_hat[:, None],
-        )  # fmt: skip
+            (len(self.quantities),),
+            "statistic",
+            list(STATISTICS),
+            analytic=self.analytic,
+            sampled=self.sampled,
+            z=self.z.round(1),
+            ess=self.ess.round(),
+            r_hat=self.r_hat[:, None],
+        )
         quantity = np.array(self.quantities, object)[columns.pop("member")]
         title = f"Closed form against {self.draws['phi'].size:,} draws: {self.verdict}"
         return Table(title, {"quantity": quantity} | columns, self._advice(), {"z": 2})
@@ -137,7 +143,8 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
 def _quantities(post: Posterior, beta: np.ndarray, phi: np.ndarray) -> tuple[np.ndarray, ...]:
     """Their draws, their analytic quantiles, and the rounding of those in the posterior's type."""
     df, k = post.df, post._k
-    laws = StudentT(df), Gamma(df / 2, df / 2), F(k, df), Gamma(k / 2, k / 2)
+    half_k: Any = k / 2
+    laws = StudentT(df), Gamma(df / 2, df / 2), F(k, df), Gamma(half_k, half_k)
     t, gamma, f, chi = (np.asarray(law.quantile(LEVELS.tolist()), float) for law in laws)
     coef, se, s, basis = jax.tree.map(
         lambda leaf: np.asarray(leaf, float), (post.coef, post.se, post.s, post._basis)
@@ -172,7 +179,7 @@ def _discrepancy(values: np.ndarray, quantiles: np.ndarray, slack: np.ndarray) -
 
 
 def _mixing(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """R-hat and effective sizes from the draws' own ranks, so that they hold for wrong draws too."""
+    """R-hat and effective sizes, from the draws' own ranks so that wrong draws get them too."""
     chains, length, count = values.shape
     if length < 8:
         return np.full(count, np.nan), np.full((count, len(STATISTICS)), np.nan)

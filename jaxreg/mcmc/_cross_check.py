@@ -98,7 +98,7 @@ def _standardise(problem: Problem) -> tuple[Problem, Callable[[Any, Any], dict[s
         weights / top**2,
         rows @ basis,
         targets / scale,
-        gamma and (df, s / scale),
+        None if gamma is None else (gamma[0], gamma[1] / scale),
     )
 
     def to_original(beta: np.ndarray, phi: np.ndarray) -> dict[str, np.ndarray]:

@@ -67,7 +67,7 @@ def study(
     A single study shows every coefficient. A grid shows one, against one condition (by default the
     first), with a line for each combination of the others.
     """
-    estimate = result.statistics.get(measure) or getattr(result, measure, None)
+    estimate: Any = result.statistics.get(measure) or getattr(result, measure, None)
     if not hasattr(estimate, "mcse"):
         raise ValueError(f'There is no measure {measure!r}. Try "coverage" or "power".')
     nominal = {"coverage": result.level, "power": 1 - result.level, "bias": 0}.get(measure)

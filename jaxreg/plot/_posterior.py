@@ -103,7 +103,7 @@ def density(
     reach = max(reach, 1.1 * gap * in_view)
     ax = axes(ax, labels[j], "posterior density")
 
-    def curve(start: float, stop: float) -> tuple[np.ndarray, np.ndarray]:
+    def curve(start: Any, stop: Any) -> tuple[np.ndarray, np.ndarray]:
         grid = np.linspace(start, stop, 300)
         return grid, np.exp(law.log_prob(grid))
 
@@ -145,7 +145,7 @@ def ellipse(
     angle = np.linspace(0, 2 * np.pi, 200)
     root = np.linalg.qr(np.asarray(joint.factor).T, mode="r").T
     outline = np.asarray(joint.loc)[:, None] + radius * root @ [np.cos(angle), np.sin(angle)]
-    ax = axes(ax, *(labels[j] for j in pair))
+    ax = axes(ax, labels[pair[0]], labels[pair[1]])
     ax.fill(
         *outline, facecolor=(BLUE, 0.25), edgecolor=BLUE, label=f"{percent(level)} joint region"
     )

@@ -25,6 +25,7 @@ def residuals(
     frame that was fitted.
     """
     found, _ = _diagnostics(fit, X, y, rows)
+    values: Any
     if against is None:
         label, values = "fitted value", found.fitted
     else:
@@ -67,7 +68,7 @@ def scale_location(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, *
 
 
 def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) -> Axes:
-    """Residuals against leverage, with contours of Cook's distance and its largest three labelled."""
+    """Residuals against leverage, with Cook's distance as contours and its top three named."""
     found, labels = _diagnostics(fit, X, y, rows)
     ax = axes(ax, "leverage", "standardized residual")
     points(ax, found.leverage, found.standardized, BLUE)

@@ -140,8 +140,8 @@ def numeric(condition: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def estimates(moments: Outcome) -> dict[str, Any]:
-    """From the count, mean, standard deviation, skewness and kurtosis of each outcome."""
+def estimates(moments: Any) -> dict[str, Any]:
+    """From an `Outcome` of counts, means, standard deviations, skewnesses and kurtoses."""
 
     def mean(of: Any) -> Estimate:
         n, value, sd, _, _ = of

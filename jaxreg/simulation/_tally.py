@@ -42,7 +42,7 @@ def tally_block(outcomes: Outcome, index: Array, wanted: Bool[Array, " block"]) 
 
 @dataclasses.dataclass(frozen=True)
 class Tally:
-    """`powers[j]` is the sum of `((value - centre) / unit) ** j` over the replicates that were ok."""
+    """`powers[j]` sums `((value - centre) / unit) ** j` over the replicates that were ok."""
 
     counts: np.ndarray
     firsts: np.ndarray

@@ -1,4 +1,4 @@
-"""Tails and quantiles against mpmath, to a relative error or the effect of 4 ulps in the argument."""
+"""Against mpmath, to a relative error or the effect of 4 ulps in the argument."""
 
 import itertools
 

@@ -10,7 +10,8 @@ from oracle import awkward_regression, dataset, exact_fit, regression, relative_
 import jaxreg
 from jaxreg import Status
 
-# Rows (one block up to 256), predictors (fused up to 11), batch (unrolled from 64), weights, intercept.
+# Rows (one block up to 256), predictors (fused up to 11), batch (unrolled from 64), and options.
+# The last three are large enough for the second pass.
 CASES = [
     (9, 1, 70, None, True),
     (40, 4, 70, "weights", False),
@@ -19,6 +20,8 @@ CASES = [
     (50, 11, 8, None, True),
     (50, 12, 8, "weights", True),
     (300, 16, 4, "mask", False),
+    (300, 4, 70, "weights", True),
+    (300, 13, 10, None, True),
 ]
 NARROWER = {"most_condition": 4, "most_offset": 4, "least_noise": -4}
 
@@ -123,9 +126,9 @@ def test_many_rows_lose_no_digits():
 def test_many_responses_are_each_as_accurate_as_one():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 3))
-    Y = X @ rng.normal(size=(3, 600)) + rng.normal(size=(20, 600))
-    Y[:, 300], Y[:, 599] = X[:, 0] + 1e-3 * Y[:, 0], X[:, 1] + 1e-11 * Y[:, 0]
+    Y = X @ rng.normal(size=(3, 30_000)) + rng.normal(size=(20, 30_000))
+    Y[:, 300], Y[:, -1] = X[:, 0] + 1e-3 * Y[:, 0], X[:, 1] + 1e-11 * Y[:, 0]
     posts = jaxreg.fit(X, Y)
-    for i in (0, 299, 300, 598, 599):
+    for i in (0, 299, 300, 15_000, -2, -1):
         post = jax.tree.map(lambda a, i=i: a[i], posts)
-        assert relative_error(post, exact_fit(X, Y[:, i])) < (1e-8 if i == 599 else 1e-12)
+        assert relative_error(post, exact_fit(X, Y[:, i])) < (1e-8 if i == -1 else 1e-12)

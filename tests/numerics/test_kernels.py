@@ -24,7 +24,8 @@ def test_the_cross_products_agree(weights):
     Z = np.c_[np.ones(40), np.c_[X, y] - np.asarray(shift)]
     want = Z.T * (1 if weights is None else weights) @ Z
     exact = jax.jit(products.exact_products)(rows, shift, jnp.full(7, 32.0)).value * 32**2
-    for got in (products.fused_products(rows, shift), products.matmul_products(rows, shift), exact):
+    kernels = products.fused_products, products.matmul_products, products.tall_products
+    for got in (exact, *(kernel(rows, shift) for kernel in kernels)):
         assert_allclose(got, want, rtol=1e-12)
 
 
