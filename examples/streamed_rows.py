@@ -1,7 +1,7 @@
 """One fit to 100 million rows that are never in memory together."""
 
 import numpy as np
-from tqdm.auto import trange
+from tqdm import trange
 
 import jaxreg
 

@@ -24,7 +24,7 @@ class Table:
     columns: dict[str, Any]
     notes: Sequence[str] = ()
     digits: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Significant digits shown, for a column or for each of its rows, where not 4."""
+    """Significant digits, for a column or each of its rows, where not 4. -1: one decimal."""
 
     def __getitem__(self, column: str) -> np.ndarray:
         return np.asarray(self.columns[column])
@@ -108,6 +108,8 @@ def number(value: Any, digits: int = 4) -> str:
         return "" if value is None else str(value)
     if np.isnan(value):
         return "-"
+    if digits < 0:
+        return f"{value:z.{-digits}f}"
     if 10 ** (digits - 1) <= abs(value) < 1e9 or (value.is_integer() and abs(value) < 1e9):
         return f"{value:.0f}"
     return f"{value:#.{digits}g}".replace(".e", "e")

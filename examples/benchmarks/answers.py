@@ -47,7 +47,12 @@ def inference():
     theirs = seconds(lambda: result.get_prediction(design).conf_int(obs=True))
     against("prediction intervals, 1,000,000 × 20", own, "statsmodels", theirs)
     own = seconds(jaxreg.influence, post, *jax.device_put((X, y)))
-    against("`influence`, 100,000 × 20", own, "statsmodels", seconds(statsmodels_influence, result))
+    against(
+        "`influence`, 100,000 × 20",
+        own,
+        "statsmodels with the deletion formulas by hand",
+        seconds(statsmodels_influence, result),
+    )
     data = jax.device_put(problems(40_000, 50, 2))
     own = seconds(batched(with_tests), *data)
     against(

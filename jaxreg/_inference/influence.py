@@ -16,6 +16,7 @@ from jaxreg._inference.deletion import Deletion, delete
 from jaxreg._model.batch import each_member, nan_unless
 from jaxreg._model.inputs import Data, as_data
 from jaxreg._model.posterior import Posterior, as_posterior, as_reference, without_nan
+from jaxreg._numerics.devices import whatever_the_sharding
 from jaxreg._numerics.pytree import is_traced, record
 from jaxreg._numerics.triangular import root_or_zero
 
@@ -145,7 +146,7 @@ def _over_batch(
 
     def of_member(one: Posterior, y: Array = y) -> tuple[Any, list[Array]]:
         safe, usable = without_nan(one), one._has_estimates
-        row = delete(safe, X, y, w)
+        row = whatever_the_sharding(delete, safe, X, y, w)
         same_rows = (w != 0).sum().astype(dtype) == one.moments.count
         same_weights = jnp.abs(w.sum() / one.moments._sums.weight.value - 1) < 1e-3
         result = nan_unless(usable & same_rows & same_weights & row.adds_up, of_rows(safe, row))

@@ -153,7 +153,7 @@ def map_rows(function: Callable[..., T], *arrays: Any) -> T:
     """`function`, which treats each row by itself, on a chunk of the rows at a time."""
     n = len(arrays[0])
     steps = -(-arrays[0].size * 6 // chunk_values())
-    if steps <= 1:
+    if steps <= 1 or Spread(arrays).devices > 1:
         return function(*arrays)
     size = -(-n // steps)
     index = lax.iota(jnp.int32, steps * size).reshape(steps, size)

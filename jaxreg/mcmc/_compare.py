@@ -72,13 +72,13 @@ class Report(Tabular):
             list(STATISTICS),
             analytic=self.analytic,
             sampled=self.sampled,
-            z=self.z.round(1),
+            z=self.z,
             ess=self.ess.round(),
             r_hat=self.r_hat[:, None],
         )
         quantity = np.array(self.quantities, object)[columns.pop("member")]
         title = f"Closed form against {self.draws['phi'].size:,} draws: {self.verdict}"
-        return Table(title, {"quantity": quantity} | columns, self._advice(), {"z": 2})
+        return Table(title, {"quantity": quantity} | columns, self._advice(), {"z": -1})
 
     def __repr__(self) -> str:
         return repr(self.table())

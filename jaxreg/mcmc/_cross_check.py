@@ -13,7 +13,7 @@ import numpy as np
 from numpyro.infer import NUTS
 from numpyro.infer.util import log_density
 from scipy.linalg import solve_triangular
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxreg._model.diagnosis import raise_unless_ok
 from jaxreg._model.fit import REFERENCE, fit

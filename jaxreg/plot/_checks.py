@@ -40,7 +40,8 @@ def mcmc_density(report: Any, quantity: int | str, *, ax: Axes = None) -> Axes:
     )
     grid = np.linspace(edges[0], edges[-1], 300)
     ax.plot(grid, np.exp(law.log_prob(grid)), color=BLUE, lw=2, label="closed form")
-    ax.legend(frameon=False)
+    ax.set_ylim(0, 1.15 * ax.get_ylim()[1])
+    ax.legend(frameon=False, ncols=2, loc="upper center")
     return ax
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxreg._model.fit import REFERENCE
 from jaxreg._model.inputs import as_count, as_flag, coefficient_names
