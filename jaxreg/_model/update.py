@@ -36,69 +36,31 @@ def update(
     df, enough_rows = safe_prior._df(moments._count, k, intercept)
     df = jnp.where(enough_rows, df, 1)
     sums = safe_prior._with_sums(moments._sums, intercept)
-    factor = solved if solved is not None and sums is moments._sums else solve_sums(intercept, sums)
+    if solved is None or sums is not moments._sums:
+        solved = solve_sums(intercept, sums)
 
-    full_rank = largest(jnp.where(rank.independent(sums, factor), 0, 1).astype(dtype)) == 0
-    fault = first_fault(
-        {
-            Status.NON_FINITE: (moments._fault == Status.NON_FINITE)
-            | jnp.logical_not(prior_is_valid),
-            Status.NEGATIVE_WEIGHT: moments._fault == Status.NEGATIVE_WEIGHT,
-            Status.TOO_FEW_ROWS: jnp.logical_not(enough_rows),
-            Status.RANK_DEFICIENT: ~full_rank,
-        }
-    )
+    fault = _fault(moments, sums, solved, prior_is_valid, enough_rows)
     sound = fault == Status.OK
-    factor = choose(sound, factor, Factor.stand_in(p, dtype))
-    precise = _design_is_precise(moments, sums, factor, intercept)
-    before, factor = factor, safe_prior._with_factor(factor, sums, intercept)
-    if sums is moments._sums:
-        exact = ~rank.leaves_residual(factor, rank.noise(sums))
-    else:  # a proper prior on σ leaves a residual, but rounding may hide it
-        noise = rank.noise(moments._sums) * (moments._sums.unit / sums.unit)
-        exact = ~rank.leaves_residual(
-            factor, noise + 8 * jnp.finfo(dtype).eps * sums.uncentred_norms()
-        )
-        precise &= ~exact
-    precise &= _response_is_precise(moments, sums, factor, df, exact)
+    solved = choose(sound, solved, Factor.stand_in(p, dtype))
+    factor = safe_prior._with_factor(solved, sums, intercept)
+    exact, precise = _judge_residual(moments, sums, factor, df)
+    precise &= _design_is_precise(moments, sums, solved, intercept)
 
     weight = jnp.where(sound & intercept, sums.weight.value, 1)
     spread = jnp.sqrt(jnp.where(exact, 1, factor.rss) / df)
-    unit, response_unit = sums.unit[:p], sums.unit[p]
-    intercept_variance, slope_variances = variances(factor, weight)
-    coef = factor.slopes * (response_unit / unit)
-    se = spread * jnp.sqrt(slope_variances) * (response_unit / unit)
-    if intercept:
-        coef = jnp.append(factor.intercept * response_unit, coef)
-        se = jnp.append(spread * jnp.sqrt(intercept_variance) * response_unit, se)
-    s = spread * response_unit
+    coef, se, s = _estimates(factor, sums.unit, weight, spread, intercept)
     precise &= largest(jnp.where(exact | (se > 0), jnp.abs(coef) + se, jnp.inf)) < jnp.inf
+    last_faults = first_fault({Status.EXACT_FIT: exact & precise, Status.IMPRECISE: ~precise})
+    status = jnp.where(sound, last_faults, fault)
 
-    status = jnp.where(
-        sound, first_fault({Status.EXACT_FIT: exact & precise, Status.IMPRECISE: ~precise}), fault
-    )
-    ok, has_estimates = status == Status.OK, sound & precise
-    root = factor.root / unit[None, :]
     log_level_root = -jnp.log(weight) / 2
-    log_root = total(jnp.log(jnp.diagonal(before.root) / unit)) + log_level_root
-    root_rss = root_or_zero(jnp.maximum(before.rss, 0)) * response_unit
+    log_root = total(jnp.log(jnp.diagonal(solved.root) / sums.unit[:p])) + log_level_root
+    root_rss = root_or_zero(jnp.maximum(solved.rss, 0)) * sums.unit[p]
     parts = Marginal(moments.count, df, s, p, k, root_rss, log_root, log_level_root)
     log_marginal = safe_prior._log_marginal(parts) + moments._log_weights.value / 2
-    centre = sums.mean.map(lambda word: word * int(intercept))
-    basis = Basis(
-        centre=centre[:p],
-        level=centre.value[p],
-        level_root=lax.rsqrt(weight) * int(intercept),
-        root=root,
-        lever=factor.lever,
-        effects=factor.effects * response_unit,
-        df=df,
-    )
+
     # These selects also keep any NaN in a failed member's cotangents from reaching shared inputs.
-    stand_in = jax.tree.map(jnp.ones_like, basis)
-    vars(stand_in).update(root=jnp.eye(p, dtype=dtype))
-    basis = choose(has_estimates, basis, stand_in)
-    vars(basis).update(df=df)
+    ok, has_estimates = status == Status.OK, sound & precise
     no_spread = jnp.where(has_estimates, 0, jnp.nan).astype(dtype)
     return Posterior(
         coef=jnp.where(has_estimates, coef, jnp.nan),
@@ -109,8 +71,57 @@ def update(
         status=status,
         moments=moments,
         prior=prior,
-        _basis=basis,
+        _basis=_basis(sums, factor, weight, df, intercept, has_estimates),
         intercept=intercept,
+    )
+
+
+def _estimates(
+    factor: Factor, unit: Array, weight: Array, spread: Array, intercept: bool
+) -> tuple[Array, Array, Array]:
+    """`coef`, `se` and `s`, taken from the sums' units to the data's."""
+    intercept_variance, slope_variances = variances(factor, weight)
+    coef = factor.slopes * (unit[-1] / unit[:-1])
+    se = spread * jnp.sqrt(slope_variances) * (unit[-1] / unit[:-1])
+    if intercept:
+        coef = jnp.append(factor.intercept * unit[-1], coef)
+        se = jnp.append(spread * jnp.sqrt(intercept_variance) * unit[-1], se)
+    return coef, se, spread * unit[-1]
+
+
+def _basis(
+    sums: Sums, factor: Factor, weight: Array, df: Array, intercept: bool, usable: Array
+) -> Basis:
+    centre = sums.mean.map(lambda word: word * int(intercept))
+    parts = {
+        "centre": centre[:-1],
+        "level": centre.value[-1],
+        "level_root": lax.rsqrt(weight) * int(intercept),
+        "lever": factor.lever,
+        "effects": factor.effects * sums.unit[-1],
+    }
+    identity = jnp.eye(len(factor.root), dtype=df.dtype)
+    root = jnp.where(usable, factor.root / sums.unit[None, :-1], identity)
+    return Basis(root=root, df=df, **choose(usable, parts, jax.tree.map(jnp.ones_like, parts)))
+
+
+def _fault(
+    moments: Moments,
+    sums: Sums,
+    factor: Factor,
+    prior_is_valid: Array | bool,
+    enough_rows: Array | bool,
+) -> Array:
+    """The faults that leave no estimates at all."""
+    dependent = jnp.where(rank.independent(sums, factor), 0, 1).astype(sums.unit.dtype)
+    not_finite = (moments._fault == Status.NON_FINITE) | jnp.logical_not(prior_is_valid)
+    return first_fault(
+        {
+            Status.NON_FINITE: not_finite,
+            Status.NEGATIVE_WEIGHT: moments._fault == Status.NEGATIVE_WEIGHT,
+            Status.TOO_FEW_ROWS: jnp.logical_not(enough_rows),
+            Status.RANK_DEFICIENT: largest(dependent) > 0,
+        }
     )
 
 
@@ -126,11 +137,17 @@ def _design_is_precise(moments: Moments, sums: Sums, factor: Factor, intercept: 
     return precise
 
 
-def _response_is_precise(
-    moments: Moments, sums: Sums, factor: Factor, df: Array, exact: Array
-) -> Array | bool:
-    if not rounding.is_single(sums.unit):
-        return True
-    errors = rounding.roundings(moments._sums, sums.unit)
-    sharp = rounding.response_is_sharp(errors, moments._ties, moments.count, factor, df)
-    return jnp.where(exact, rounding.exact_fit_is_credible(sums, factor), sharp)
+def _judge_residual(moments: Moments, sums: Sums, factor: Factor, df: Array) -> tuple[Array, Array]:
+    """Whether the fit is exact, and whether rounding leaves that verdict and `s` sound."""
+    if sums is moments._sums:
+        exact, precise = ~rank.leaves_residual(factor, rank.noise(sums)), jnp.array(True)
+    else:  # a proper prior on σ always leaves a residual, but rounding may hide it
+        of_data = rank.noise(moments._sums) * (moments._sums.unit / sums.unit)
+        of_prior = 8 * jnp.finfo(df.dtype).eps * sums.uncentred_norms()
+        precise = rank.leaves_residual(factor, of_data + of_prior)
+        exact = ~precise
+    if rounding.is_single(sums.unit):
+        errors = rounding.roundings(moments._sums, sums.unit)
+        sharp = rounding.response_is_sharp(errors, moments._ties, moments.count, factor, df)
+        precise &= jnp.where(exact, rounding.exact_fit_is_credible(sums, factor), sharp)
+    return exact, precise

@@ -1,5 +1,6 @@
 """Immutable records that JAX treats as pytrees."""
 
+import ast
 import dataclasses
 from typing import Any, TypeVar, dataclass_transform
 
@@ -36,6 +37,12 @@ def record(cls: type[T]) -> type[T]:
         return unchecked(cls, **dict(zip(names + fixed, (*children, *statics), strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jaxreg.{cls.__name__}",
+        serialize_auxdata=lambda statics: repr(statics).encode(),
+        deserialize_auxdata=lambda text: ast.literal_eval(text.decode()),
+    )
     return cls
 
 

@@ -1,4 +1,3 @@
-import arviz
 import jax
 import numpy as np
 import numpyro
@@ -30,6 +29,8 @@ def test_numpyros_distributions_have_the_same_density():
 
 
 def test_arviz_gets_names_and_the_pointwise_likelihood():
+    import arviz  # not at collection, where workers would race to write its cache file
+
     rows = {"weights": np.linspace(0, 2, 16)}
     post = jaxreg.fit(X, y, **rows)
     draws = jaxreg.sample(jax.random.key(0), post, (2, 100))

@@ -105,6 +105,12 @@ def test_a_posterior_survives_pickling():
     assert_allclose(pickle.loads(pickle.dumps(post)).interval(), post.interval(), rtol=0)
 
 
+def test_a_posterior_survives_export():
+    stored = jax.export.export(jax.jit(jaxreg.fit))(X, y).serialize()
+    post = jax.export.deserialize(stored).call(X, y)
+    assert_allclose(post.interval(), jaxreg.fit(X, y).interval())
+
+
 def test_a_healthy_fit_and_its_gradient_make_no_nan_and_leak_nothing():
     def score(X, y, w):
         post = jaxreg.fit(X, y, weights=w)
