@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor, exact_factor
-from jaxreg._numerics.fused import matmul, total
+from jaxreg._numerics.fused import matmul
 from jaxreg._numerics.methods import Solution
 from jaxreg._numerics.pytree import choose, zero_unless
 from jaxreg._numerics.rank import independent
@@ -68,7 +68,7 @@ def _rows_rule(intercept: bool, primals: tuple, tangents: tuple) -> tuple[Soluti
         return half + half.T if dw is None else half + half.T + matmul(rows.T, rows * dw)
 
     d_weight = jnp.zeros_like(weight) if dw is None else dw.sum()
-    d_mean = total(w * dZ if dw is None else w * dZ + dw * centred, axis=0) / weight
+    d_mean = jnp.sum(w * dZ if dw is None else w * dZ + dw * centred, axis=0) / weight
     d_sums = Sums(
         Double.of(d_weight),
         Double.of(d_mean),
@@ -93,7 +93,9 @@ def _sums_rule(
     d_mean = d_sums.mean.value / sums.unit
     change = matmul(matmul(basis, d_sums.scatter.value), basis.T)
     if not intercept:
-        mean, step = (total(basis * v[None, :]) for v in (sums.mean.value / sums.unit, d_mean))
+        mean, step = (
+            jnp.sum(basis * v[None, :], axis=-1) for v in (sums.mean.value / sums.unit, d_mean)
+        )
         half = mean[:, None] * (sums.weight.value * step + d_sums.weight.value / 2 * mean)[None, :]
         change += half + half.T
     return solved, _factor_tangent(factor, *zero_unless(sound, (change, d_mean)), intercept)
@@ -104,13 +106,15 @@ def _factor_tangent(factor: Factor, change: Array, d_mean: Array, intercept: boo
     p = len(factor.root)
     cross = change[p, :p]
     turn = change[:p, :p] * (np.tri(p) - np.eye(p) / 2).astype(change.dtype)
-    shift = total(_basis(factor) * d_mean[None, :]) if intercept else jnp.zeros_like(d_mean)
+    shift = (
+        jnp.sum(_basis(factor) * d_mean[None, :], axis=-1) if intercept else jnp.zeros_like(d_mean)
+    )
     return Factor(
         root=-matmul(turn, factor.root),
-        lever=-total(turn * factor.lever[None, :]) - shift[:p],
-        slopes=total(factor.root * cross[:, None], axis=0),
-        intercept=shift[p] + total(factor.lever * cross),
-        effects=cross + total(turn * factor.effects[:, None], axis=0),
+        lever=-jnp.sum(turn * factor.lever[None, :], axis=-1) - shift[:p],
+        slopes=jnp.sum(factor.root * cross[:, None], axis=0),
+        intercept=shift[p] + jnp.sum(factor.lever * cross, axis=-1),
+        effects=cross + jnp.sum(turn * factor.effects[:, None], axis=0),
         rss=change[p, p],
     )
 
