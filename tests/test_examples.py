@@ -22,7 +22,7 @@ def example(monkeypatch):
 
 
 def test_quickstart(capsys):
-    runpy.run_path(EXAMPLES / "quickstart.py")
+    runpy.run_path(str(EXAMPLES / "quickstart.py"))
     assert "s = 3.243 on 17 df" in capsys.readouterr().out
 
 

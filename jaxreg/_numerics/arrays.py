@@ -98,7 +98,7 @@ def _on_host(value: Any, name: str) -> np.ndarray:
         raise ValueError(f"The rows of {name} must all have the same length.") from error
     if array.dtype == object:
         array = _from_objects(array, name)
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ma.MaskedArray):
         array = np.where(value.mask, np.nan, array)
     return array
 

@@ -43,7 +43,7 @@ def _shapes(df: Array) -> tuple[Array, Array]:
 
 def _both_tails(t: Array, df: Array, unroll: bool) -> variance_ratio.Tail:
     square, excess = _square(t)
-    square = jnp.maximum(square, 1 / variance_ratio.limit(t.dtype))
+    square = jnp.maximum(square, (float(jnp.finfo(t.dtype).eps) / 16) ** 2)  # no tail can tell
     a, b = _shapes(df)
     return variance_ratio.tail(square, excess, a, b, variance_ratio.log_peak(a, b), unroll)
 

@@ -82,7 +82,7 @@ def test_dependence_is_always_found(n, p, dtype):
     X = X.astype(dtype)
     derived = np.einsum("bnp,bp->bn", X[..., 1:], rng.normal(size=(300, p - 1))).astype(dtype)
     fit = jax.vmap(jaxreg.fit)
-    exact = fit(X, derived).status
+    exact = fit(X.copy(), derived).status
     X[..., 0] = derived
     singular = fit(X, rng.normal(size=(300, n)).astype(dtype)).status
     assert set(singular.tolist()) == {Status.RANK_DEFICIENT}
