@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
-from oracle import dataset, design, exact_fit, regression
+from oracle import dataset, exact_fit, regression
 
 import jaxreg
 
@@ -57,8 +57,7 @@ def test_derivatives_hold_on_an_ill_conditioned_design():
 def test_the_jacobian_of_the_coefficients_on_longley_is_the_pseudoinverse():
     X, y = dataset("longley")
     jacobian = jax.jacrev(lambda y: jaxreg.fit(X, y).coef)(y)
-    assert_allclose(jacobian @ design(X)[:, 6], np.eye(7)[6], atol=1e-8)
-    assert_allclose(jacobian[:, 0], exact_fit(X, np.eye(16)[0]).coef, rtol=1e-10)
+    assert_allclose(jacobian.T, [exact_fit(X, row).coef for row in np.eye(16)], rtol=1e-10)
 
 
 def test_a_masked_nan_is_out_of_the_gradient():
