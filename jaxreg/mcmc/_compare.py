@@ -145,7 +145,8 @@ def _quantities(post: Posterior, beta: np.ndarray, phi: np.ndarray) -> tuple[np.
     df, k = post.df, post._k
     half_k: Any = k / 2
     laws = StudentT(df), Gamma(df / 2, df / 2), F(k, df), Gamma(half_k, half_k)
-    t, gamma, f, chi = (np.asarray(law.quantile(LEVELS.tolist()), float) for law in laws)
+    levels: Any = LEVELS.tolist()  # a list follows the posterior's floating type
+    t, gamma, f, chi = (np.array(law.quantile(levels), dtype=np.float64) for law in laws)
     coef, se, s, basis = jax.tree.map(
         lambda leaf: np.asarray(leaf, float), (post.coef, post.se, post.s, post._basis)
     )
