@@ -102,11 +102,11 @@ class Univariate:
 
 def as_tail(level: ArrayLike) -> Any:
     """`(1 - level) / 2`, worked out before a Python number is rounded to float32."""
-    value = level if isinstance(level, float) else as_parameters(level=level)[0]
+    if isinstance(level, float) and 0 < level < 1:
+        return (1 - float(level)) / 2
+    (value,) = as_parameters(level=level)
     inside = (known(value) > 0) & (known(value) < 1)
     require(inside, "level must lie strictly between 0 and 1, as in level=0.95.", level=level)
-    if isinstance(value, float):
-        return (1 - float(value)) / 2
     return jnp.where(inside, (1 - value) / 2, jnp.nan)
 
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg._inference.prediction import project, unit_variance, without_missing
 from jaxreg._model.batch import nan_unless
-from jaxreg._model.posterior import Posterior, unit_factor
+from jaxreg._model.posterior import Posterior, plane, unit_factor
 from jaxreg._model.priors import Reference
 from jaxreg._numerics import guard
+from jaxreg._numerics.chunks import map_rows
 from jaxreg._numerics.fused import matmul, total
-from jaxreg._numerics.rows import BLOCK_ROWS, map_rows, take
+from jaxreg._numerics.projection import centred, coordinates, locate
+from jaxreg._numerics.rows import BLOCK_ROWS, take
 from jaxreg._numerics.triangular import norm
 
 if TYPE_CHECKING:
@@ -29,8 +30,6 @@ class Deletion(NamedTuple):
     fitted: Float[Array, " n"]
     residual: Float[Array, " n"]
     leverage: Float[Array, " n"]
-    pull: Float[Array, "n k"]  # V x, with each coefficient in units of its own √V
-    adds_up: Bool[Array, ""]  # whether these can be the residuals of the fit
     removable: Bool[Array, " n"]
     root_weight: Float[Array, " n"]
     slack: Float[Array, " n"]  # 1 - leverage
@@ -38,18 +37,11 @@ class Deletion(NamedTuple):
     s_ratio: Float[Array, " n"]  # s without the row, over s; 0 if nothing would be left of it
 
 
-def delete(post: Posterior, X: Array, y: Array, weights: Array) -> Deletion:
+def delete(post: Posterior, X: Array, y: Array, weights: Array) -> tuple[Deletion, Bool[Array, ""]]:
+    """Also whether these rows' residuals can be those of the fit."""
     basis, counts = post._basis, weights > 0
-    directions = unit_factor(post) / norm(unit_factor(post))[:, None]
-
-    def of_rows(X: Array) -> tuple[Array, Array, Array, Array]:
-        X, has_x = without_missing(X)
-        rise, coordinates = project(post, X)
-        pull = matmul(coordinates, directions[:, post.intercept :].T)
-        pull += (directions[:, 0] * basis.level_root)[None, :]
-        return has_x, rise, unit_variance(post, coordinates), pull
-
-    has_x, rise, variance, pull = map_rows(of_rows, X)
+    rise, distance, has_x = locate(plane(post), X)
+    rise, variance = jnp.where(has_x, rise, 0), basis.level_root**2 + jnp.where(has_x, distance, 0)
     has_y = jnp.isfinite(y)
     residual = jnp.where(has_y, y, 0) - basis.level - rise
     root_weight, s = jnp.sqrt(jnp.where(counts, weights, 1)), jnp.where(post.ok, post.s, 1)
@@ -85,20 +77,34 @@ def delete(post: Posterior, X: Array, y: Array, weights: Array) -> Deletion:
     s_ratio = jnp.sqrt(
         jnp.where(has_rest, left, 1) * basis.df / jnp.where(basis.df > 1, basis.df - 1, 1)
     )
-    return Deletion(
+    rows = Deletion(
         fitted=nan_unless(has_x, basis.level + rise),
         residual=nan_unless(has_x & has_y, residual),
         leverage=jnp.where(
             post.ok & counts & ~removable, jnp.where(1 - leverage > error, leverage, 1), leverage
         ),
-        pull=pull,
-        adds_up=adds_up,
         removable=removable,
         root_weight=root_weight,
         slack=slack,
         standardized=jnp.where(removable, e, 0) * jnp.sqrt(basis.df / slack),
         s_ratio=jnp.where(has_rest, s_ratio, 0),
     )
+    return rows, adds_up
+
+
+def pulls(post: Posterior, X: Array) -> Float[Array, "n k"]:
+    """`V x`, with each coefficient in units of its own `√V`."""
+    directions = unit_factor(post) / norm(unit_factor(post))[:, None]
+    return _along((post, directions[:, 0], directions[:, post.intercept :]), X)
+
+
+def _along(
+    directions: tuple[Posterior, Array, Float[Array, "r p"]], X: Array
+) -> Float[Array, "n r"]:
+    """Each row's product with `r` directions in the basis: their level's part, and the rest."""
+    post, level, rest = directions
+    slopes = matmul(rest, post._basis.root)
+    return (level * post._basis.level_root)[None] + matmul(centred(post._basis.centre, X), slopes.T)
 
 
 def _from_other_rows(
@@ -110,16 +116,12 @@ def _from_other_rows(
     `H e = 0`, which give all three as sums over the other rows.
     """
     basis, own_weight = post._basis, take(root_weight, at)
-    coordinates = project(post, without_missing(take(X, at))[0])[1]
-    slopes = matmul(coordinates, basis.root)
-
-    def of_rows(X: Array) -> Array:
-        centred = without_missing(X)[0] - basis.centre.high[None] - basis.centre.low[None]
-        return basis.level_root**2 + matmul(centred, slopes.T)
-
+    placed = coordinates(plane(post), take(X, at))
+    hat = map_rows(_along, (post, basis.level_root[None], placed), X).T
+    hat *= root_weight[None] * own_weight[:, None]
     is_other = lax.iota(at.dtype, len(X))[None, :] != at[:, None]
-    hat = jnp.where(is_other, map_rows(of_rows, X).T * root_weight[None] * own_weight[:, None], 0)
-    leverage = own_weight**2 * unit_variance(post, coordinates)
+    hat = jnp.where(is_other, hat, 0)
+    leverage = own_weight**2 * (basis.level_root**2 + total(placed**2))
     is_high, high = leverage > 0.5, jnp.maximum(leverage, 0.5)
     slack = jnp.where(is_high, (hat**2).sum(1) / high, 1 - leverage)
     own = jnp.where(is_high, -(hat * e[None]).sum(1) / high, take(e, at))

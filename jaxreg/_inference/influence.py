@@ -12,10 +12,11 @@ import numpy as np
 from jax import lax
 
 from jaxreg._distributions.student_t import StudentT
-from jaxreg._inference.deletion import Deletion, delete
+from jaxreg._inference.deletion import Deletion, delete, pulls
 from jaxreg._model.batch import each_member, nan_unless
 from jaxreg._model.inputs import Data, as_data
 from jaxreg._model.posterior import Posterior, as_posterior, as_reference, without_nan
+from jaxreg._numerics.chunks import map_rows
 from jaxreg._numerics.devices import whatever_the_sharding
 from jaxreg._numerics.pytree import is_traced, record
 from jaxreg._numerics.triangular import root_or_zero
@@ -76,15 +77,16 @@ def leave_one_out(
     >>> print(jaxreg.leave_one_out(jaxreg.fit(x, y), x, y).log_prob(y).sum().round(2))
     -6.91
     """
-    return _on_own_data(_leave_one_out, as_posterior(post), as_data(X, y, weights, mask))
+    rows = _on_own_data(_leave_one_out, as_posterior(post), as_data(X, y, weights, mask))
+    return StudentT._of(**rows | {"df": rows["df"][..., :1]})
 
 
-def _influence(post: Posterior, row: Deletion) -> Influence:
+def _influence(post: Posterior, row: Deletion, X: Array) -> Influence:
     has_others = row.removable & (post._basis.df > 1)
     studentized = row.standardized / jnp.where(row.s_ratio > 0, row.s_ratio, 1)
     is_extreme = has_others & (row.s_ratio == 0)
     odds = jnp.where(row.removable, row.leverage, 1) / row.slack
-    dfbetas = row.pull * (studentized * row.root_weight / jnp.sqrt(row.slack))[:, None]
+    dfbetas = pulls(post, X) * (studentized * row.root_weight / jnp.sqrt(row.slack))[:, None]
 
     def deleted(values: Array) -> Array:
         extreme, exists = (
@@ -106,13 +108,17 @@ def _influence(post: Posterior, row: Deletion) -> Influence:
     )
 
 
-def _leave_one_out(post: Posterior, row: Deletion) -> StudentT:
+def _leave_one_out(post: Posterior, row: Deletion, X: Array) -> dict[str, Array]:
     df = post._basis.df
     valid = (row.s_ratio > 0) & (df > 1)
     spread = post.s / (row.root_weight * jnp.sqrt(row.slack))
     loc = jnp.where(valid, row.fitted, 0) - row.standardized * spread * row.leverage
     loc, scale = nan_unless(valid, (loc, spread * row.s_ratio))
-    return StudentT._of(df=nan_unless(df > 1, df - 1), loc=loc, scale=scale)
+    return {
+        "df": nan_unless(df > 1, jnp.broadcast_to(df - 1, loc.shape)),
+        "loc": loc,
+        "scale": scale,
+    }
 
 
 def _on_own_data(of_rows: Callable[..., Any], post: Posterior, data: Data) -> Any:
@@ -144,12 +150,19 @@ def _over_batch(
     X, y = data.X.astype(dtype), data.y.astype(dtype)
     w = jnp.ones(len(X), dtype) if weights is None else weights.astype(dtype)
 
-    def of_member(one: Posterior, y: Array = y) -> tuple[Any, list[Array]]:
+    def of_chunk(shared: tuple[Posterior, Array], X: Array, rows: Deletion) -> Any:
+        post, valid = shared
+        return nan_unless(valid, of_rows(post, rows, X))
+
+    def of_data(one: Posterior, X: Array, y: Array, w: Array) -> tuple[Any, list[Array]]:
         safe, usable = without_nan(one), one._has_estimates
-        row = whatever_the_sharding(delete, safe, X, y, w)
+        rows, adds_up = delete(safe, X, y, w)
         same_rows = (w != 0).sum().astype(dtype) == one.moments.count
         same_weights = jnp.abs(w.sum() / one.moments._sums.weight.value - 1) < 1e-3
-        result = nan_unless(usable & same_rows & same_weights & row.adds_up, of_rows(safe, row))
-        return result, [agrees | ~usable for agrees in (same_rows, same_weights, row.adds_up)]
+        result = map_rows(of_chunk, (safe, usable & same_rows & same_weights & adds_up), X, rows)
+        return result, [agrees | ~usable for agrees in (same_rows, same_weights, adds_up)]
+
+    def of_member(one: Posterior, y: Array = y) -> tuple[Any, list[Array]]:
+        return whatever_the_sharding(of_data, one, X, y, w)
 
     return each_member(of_member, post.status.shape, post, *([y.T] if y.ndim == 2 else []))

@@ -10,14 +10,13 @@ from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.inputs import as_new_rows, check_row_labels
-from jaxreg._model.posterior import Posterior, as_posterior, without_nan
+from jaxreg._model.posterior import Posterior, as_posterior, plane, without_nan
 from jaxreg._numerics.arrays import as_floats, known, require
-from jaxreg._numerics.fused import largest, matmul, total
-from jaxreg._numerics.rows import map_rows
+from jaxreg._numerics.projection import coordinates, locate
 from jaxreg._numerics.triangular import root_or_zero
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
+    from jaxtyping import Array, ArrayLike
 
 MAX_JOINT_ROWS = 20_000
 
@@ -61,31 +60,6 @@ def predict_joint(
     return _predict_joint(post, X, w)
 
 
-def project(
-    post: Posterior, X: Float[Array, "r p"]
-) -> tuple[Float[Array, " r"], Float[Array, "r p"]]:
-    """Each row's fitted value less the level at the centre, and its coordinates in the basis.
-
-    Centring first is what keeps these accurate far from the origin.
-    """
-    centre = post._basis.centre
-    centred = X - centre.high[None, :] - centre.low[None, :]
-    slopes = post.coef[post.intercept :]
-    both = matmul(centred, jnp.concatenate([slopes[None], post._basis.root]).T)
-    return both[:, 0], both[:, 1:]
-
-
-def without_missing(X: Float[Array, "r p"]) -> tuple[Float[Array, "r p"], Array]:
-    """Zeros for what is not finite, which would spoil every gradient, and which rows had none."""
-    finite = jnp.isfinite(X)
-    return jnp.where(finite, X, 0), largest(jnp.where(finite, 0, jnp.ones_like(X))) == 0
-
-
-def unit_variance(post: Posterior, coordinates: Float[Array, "r p"]) -> Float[Array, " r"]:
-    """`x'Vx`."""
-    return post._basis.level_root**2 + total(coordinates**2)
-
-
 def _new_rows(post: Posterior, X_new: Any, weights: Any) -> tuple[Array, Array]:
     check_row_labels(X_new=X_new, weights=weights)
     X = as_new_rows(X_new, as_posterior(post)._p)
@@ -108,29 +82,23 @@ def _noise(post: Posterior, weights: Array | None) -> tuple[Array | float, Array
 @batched
 def _predict(post: Posterior, X: Array, weights: Array | None) -> StudentT:
     post = without_nan(post)
-
-    def of_rows(X: Array) -> tuple[Array, Array, Array]:
-        X, complete = without_missing(X.astype(post.s.dtype))
-        rise, coordinates = project(post, X)
-        return post._basis.level + rise, unit_variance(post, coordinates), complete
-
-    loc, variance, complete = map_rows(of_rows, X)
+    rise, distance, complete = locate(plane(post), X.astype(post.s.dtype))
     noise, valid = _noise(post, weights)
     valid &= complete
-    loc, scale = nan_unless(valid, (loc, post.s * root_or_zero(variance + noise)))
+    scale = post.s * root_or_zero(post._basis.level_root**2 + distance + noise)
+    loc, scale = nan_unless(valid, (post._basis.level + rise, scale))
     return StudentT._of(df=post._basis.df, loc=loc, scale=scale)
 
 
 @batched
 def _predict_joint(post: Posterior, X: Array, weights: Array) -> MultivariateT:
-    post = without_nan(post)
-    X, complete = without_missing(X.astype(post.s.dtype))
-    rise, coordinates = project(post, X)
+    post, X = without_nan(post), X.astype(post.s.dtype)
+    rise, _, complete = locate(plane(post), X)
     noise, valid = _noise(post, weights)
     valid &= complete
     own = jnp.diag(jnp.broadcast_to(jnp.sqrt(noise), rise.shape))
     level = jnp.broadcast_to(post._basis.level_root, rise.shape)
-    factor = post.s * jnp.column_stack([own, level, coordinates])
+    factor = post.s * jnp.column_stack([own, level, coordinates(plane(post), X)])
     loc = post._basis.level + rise
     return MultivariateT._of(
         post._basis.df, nan_unless(valid, loc), nan_unless(valid[:, None], factor)

@@ -145,7 +145,8 @@ def _all_subsets(
     best: int,
     intercept: bool,
 ) -> tuple[ModelAverage, tuple[Posterior, Posterior]]:
-    def of_response(one: Data) -> tuple[ModelAverage, tuple[Posterior, Posterior]]:
+    def of_response(one: Data, priors: Any) -> tuple[ModelAverage, tuple[Posterior, Posterior]]:
+        prior, model_prior = priors
         moments, factor = reduce_rows(one, intercept)
         chosen = prior or unchecked(GPrior, g=jnp.maximum(moments.count, 1))
         smallest = update(moments._select(kept), chosen, intercept)
@@ -161,7 +162,7 @@ def _all_subsets(
         average = _average(moments, status, g, model_prior, kept, best, intercept)
         return average, (smallest, largest)
 
-    return each_response(of_response, data)
+    return each_response(of_response, data, (prior, model_prior))
 
 
 def _average(

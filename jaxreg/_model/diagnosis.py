@@ -39,7 +39,7 @@ def raise_if_failed(
     post: Posterior, data: Data | None = None, names: Sequence[str] | None = None
 ) -> None:
     """Raise for one concrete fit, or for a fault in the design that many responses share."""
-    if is_traced(post) or (data is None and post.status.ndim):
+    if is_traced(post.status) or (data is None and post.status.ndim):
         return
     codes = np.asarray(post.status)
     if not codes.ndim:

@@ -71,11 +71,11 @@ def fit_data(data: Data, prior: Prior, intercept: bool) -> Posterior:
     """`fit`, which never raises on values."""
     _check_not_empty(data.X.shape[1], intercept)
 
-    def fit_one(one: Data) -> Posterior:
+    def fit_one(one: Data, prior: Prior) -> Posterior:
         moments, factor = reduce_rows(one, intercept)
         return update(moments, prior, intercept, factor)
 
-    return each_response(fit_one, data)
+    return each_response(fit_one, data, prior)
 
 
 @functools.partial(jax.jit, static_argnums=2)

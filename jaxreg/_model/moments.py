@@ -17,12 +17,13 @@ from jaxreg._model.inputs import Data, as_data
 from jaxreg._model.rounding import tie_rate
 from jaxreg._model.status import Status, first_fault
 from jaxreg._numerics.arrays import as_parameters, known, require
+from jaxreg._numerics.chunks import chunked_under_vmap, map_responses
 from jaxreg._numerics.devices import fold, from_all, whatever_the_sharding
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor
 from jaxreg._numerics.fused import largest
 from jaxreg._numerics.pytree import choose, record, show
-from jaxreg._numerics.rows import Rows, map_columns
+from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.sums import Sums, combine
 from jaxreg._numerics.tangents import solve_rows
 
@@ -143,13 +144,18 @@ def as_moments(value: Any, example: str) -> Moments:
     return value
 
 
-def each_response(function: Callable[[Data], T], data: Data) -> T:
-    def of_all(data: Data) -> T:
-        if data.y.ndim == 1:
-            return function(data)
-        return map_columns(jax.vmap(lambda y: function(data._replace(y=y)), in_axes=1), data.y)
+def each_response(function: Callable[[Data, Any], T], data: Data, shared: Any = None) -> T:
+    """`function(data, shared)` for each column of `y`."""
 
-    return whatever_the_sharding(of_all, data)
+    def of_columns(rest: tuple[Data, Any], Y: Array) -> T:
+        return jax.vmap(lambda y: function(rest[0]._replace(y=y), rest[1]), in_axes=1)(Y)
+
+    def of_all(data: Data, shared: Any) -> T:
+        if data.y.ndim == 2:
+            return map_responses(of_columns, (data, shared), data.y)
+        return chunked_under_vmap(function, held=6 * (data.X.shape[1] + 1) ** 2)(data, shared)
+
+    return whatever_the_sharding(of_all, data, shared)
 
 
 def reduce_rows(data: Data, intercept: bool) -> tuple[Moments, Factor]:
@@ -169,7 +175,7 @@ def reduce_rows(data: Data, intercept: bool) -> tuple[Moments, Factor]:
         ),
         _sums=choose(finite, solution.sums, Sums.empty(X.shape[1] + 1, X.dtype)),
         _log_weights=Double.of(log_weights),
-        _ties=tie_rate(lax.stop_gradient(Rows(X, y[None], weights))),
+        _ties=tie_rate(lax.stop_gradient(Rows(X, y[:, None], weights))),
         _fault=first_fault({Status.NON_FINITE: ~finite, Status.NEGATIVE_WEIGHT: negative}),
         _suits_intercept=solution.in_double_words | intercept,
     )
@@ -178,7 +184,7 @@ def reduce_rows(data: Data, intercept: bool) -> tuple[Moments, Factor]:
 
 @jax.jit
 def _moments(data: Data) -> Moments:
-    return each_response(lambda one: reduce_rows(one, intercept=True)[0], data)
+    return each_response(lambda one, _: reduce_rows(one, intercept=True)[0], data)
 
 
 @jax.jit

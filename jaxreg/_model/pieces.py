@@ -15,8 +15,9 @@ from jaxreg._model.moments import Moments, merge, moments
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg._model.status import FitError, Status
+from jaxreg._numerics.chunks import chunk_values
 from jaxreg._numerics.pytree import is_traced
-from jaxreg._numerics.rows import BLOCK_ROWS, chunk_values
+from jaxreg._numerics.rows import BLOCK_ROWS
 
 
 def fit_blocks(

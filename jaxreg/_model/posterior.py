@@ -19,6 +19,7 @@ from jaxreg._model.priors import Prior, Reference
 from jaxreg._model.status import Status
 from jaxreg._numerics.arrays import as_parameters, same_rank
 from jaxreg._numerics.double import Double
+from jaxreg._numerics.projection import Plane
 from jaxreg._numerics.pytree import is_concrete, record, show, static
 
 if TYPE_CHECKING:
@@ -174,10 +175,14 @@ def standard_effects(post: Posterior, effects: Array) -> Array:
 
 
 def as_scalar_level(level: ArrayLike) -> Any:
-    if np.ndim(level):
+    if not isinstance(level, float) and np.ndim(level):
         raise ValueError("level must be one number, as in level=0.95. For several, use jax.vmap.")
     as_tail(level)
     return level
+
+
+def plane(post: Posterior) -> Plane:
+    return Plane(post._basis.centre, post.coef[post.intercept :], post._basis.root)
 
 
 def unit_factor(post: Posterior) -> Float[Array, "*batch k k"]:

@@ -42,7 +42,7 @@ def tie_rate(rows: Rows) -> Float[Array, " p+1"]:
     some = rows.pick(
         np.sort(np.random.default_rng(0).choice(n, size, replace=False)).astype(np.int32)
     )
-    Z = jnp.concatenate([some.X.T, some.Y])
+    Z = jnp.concatenate([some.X.T, some.Y.T])
     counts = some.present(jnp.ones(size, Z.dtype))
     inexact = jnp.where((jnp.round(Z) != Z) | (jnp.abs(Z) > 2**24), counts[None, :], 0)
     ties = total(

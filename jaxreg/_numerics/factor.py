@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Unrolled code fuses across a batch, where LAPACK pays a call a matrix, but it is slow to compile.
 UNROLLED_PREDICTORS = 15
-UNROLLED_BATCH = 64
+LARGE_BATCH = 64
 
 
 @record
@@ -58,7 +58,7 @@ def plain_scatter(sums: Sums, intercept: bool) -> Array:
 
 
 def inverse_cholesky(matrix: Float[Array, "p p"], batch: int) -> Float[Array, "p p"]:
-    unrolled = 0 < len(matrix) <= UNROLLED_PREDICTORS and batch >= UNROLLED_BATCH
+    unrolled = 0 < len(matrix) <= UNROLLED_PREDICTORS and batch >= LARGE_BATCH
     return (unrolled_inverse_cholesky if unrolled else lapack_inverse_cholesky)(matrix)
 
 

@@ -1,4 +1,4 @@
-"""A batch of regressions cut into jobs, and loops over all the jobs or a few of them."""
+"""Loops over the designs of a batch: all of them, or the few that need more work."""
 
 from __future__ import annotations
 
@@ -9,32 +9,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreg._numerics.chunks import chunk_values
 from jaxreg._numerics.fused import largest
-from jaxreg._numerics.rows import Rows, chunk_values, take
+from jaxreg._numerics.rows import Rows, take
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int
 
 T = TypeVar("T")
 
-# Responses that share a job. One that needs more care takes the rest of its job along.
-GROUP = 1024
-
 
 class Jobs:
-    """A job is one design with a group of its responses.
+    """A job is one design with all its responses.
 
-    Each array of `batch` has a leading axis over the designs, of length 1 if they share it.
+    Each array of `batch` has a leading axis over the jobs, of length 1 if they share it.
     """
 
     def __init__(self, batch: Rows):
         self.batch = batch
-        self.designs = max(len(leaf) for leaf in jax.tree.leaves(batch))
+        self.count = max(len(leaf) for leaf in jax.tree.leaves(batch))
         _, self.n, self.p = batch.X.shape
-        self.responses = batch.Y.shape[1]
-        self.groups = -(-self.responses // GROUP)
-        self.group = -(-self.responses // self.groups)
-        self.count = self.designs * self.groups
+        self.m = batch.Y.shape[2]
 
     def map(self, work: Callable[..., T], *given: Array, cost: int) -> T:
         """`work` on every job. It holds `cost` numbers for each one that it reads."""
@@ -84,29 +79,12 @@ class Jobs:
         redo = redo_only_job if self.count == 1 else redo_gathered
         return lax.cond(largest(needed.astype(jnp.float32)) > 0, redo, lambda: results)
 
-    def by_member(self, leaf: Array) -> Array:
-        """From axes (job, response in its group) to axes (design, response)."""
-        shape = (self.designs, self.groups * self.group, *leaf.shape[2:])
-        return leaf.reshape(shape)[:, : self.responses]
-
     def _chunks(self, cost: int) -> tuple[int, int]:
-        values = cost * (self.n + self.p) * (self.p + self.group + 1)
+        values = cost * (self.n + self.p) * (self.p + self.m + 1)
         steps = -(-self.count // max(1, chunk_values() // values)) if cost else 1
         return steps, -(-self.count // steps)
 
     def rows(self, index: Int[Array, " jobs"] | None = None) -> Rows:
-        if index is None and self.groups == 1:
-            return jax.tree.map(
-                lambda a: jnp.broadcast_to(a, (self.count, *a.shape[1:])), self.batch
-            )
-        index = lax.iota(jnp.int32, self.count) if index is None else index
-        if self.groups == 1:
-            return jax.tree.map(lambda leaf: take(leaf, index), self.batch)
-        design, group = jnp.divmod(index, self.groups)
-        members = group[:, None] * self.group + lax.iota(index.dtype, self.group)[None, :]
-        X, Y, weights = self.batch.X, self.batch.Y, self.batch.weights
-        return Rows(
-            take(X, design),
-            Y.at[design[:, None], members].get(mode="clip"),
-            None if weights is None else take(weights, design),
-        )
+        if index is not None:
+            return self.batch.pick(index)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (self.count, *a.shape[1:])), self.batch)

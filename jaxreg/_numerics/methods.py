@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._numerics.factor import (
+    LARGE_BATCH,
     Factor,
     cancelled,
     exact_factor,
@@ -25,7 +27,7 @@ from jaxreg._numerics.jobs import Jobs
 from jaxreg._numerics.products import is_fused
 from jaxreg._numerics.pytree import record
 from jaxreg._numerics.refine import refine
-from jaxreg._numerics.rows import BLOCK_ROWS, Rows
+from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.sums import Sums, exact_sums, plain_sums, typical_row
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
 
 # Below this many products, double words are so quick that a second pass is not worth compiling.
 SMALL_WORK = 200_000
+# From this many, the quickest kernel is worth its longer compilation.
+LARGE_WORK = 20_000_000
 
 
 @record
@@ -48,12 +52,15 @@ class Solution:
 def solve_batch(batch: Rows, intercept: bool) -> Solution:
     """With leading axes for the designs and for their responses."""
     jobs = Jobs(batch)
-    n, p = jobs.n, jobs.p
+    n, p, m = jobs.n, jobs.p, jobs.m
+    work = jobs.count * n * (p + 1) * (p + m)
+    fused = is_fused(p, m, work > LARGE_WORK or jobs.count >= LARGE_BATCH)
 
-    def whiten(sums: Sums) -> Array:
-        return inverse_cholesky(plain_scatter(sums, intercept)[:p, :p], jobs.designs)
+    def first_pass(rows: Rows, shift: Array) -> tuple[Sums, Array]:
+        return plain_sums(rows, shift, fused)
 
-    def judge(sums: Sums, root: Array, norms: Array) -> tuple[Factor, Array, Array, Array]:
+    def judge(sums: Sums, norms: Array) -> tuple[Factor, Array, Array, Array]:
+        root = inverse_cholesky(plain_scatter(sums, intercept)[:p, :p], jobs.count)
         factor, norms = plain_factor(sums, root, intercept), error_norms(sums, norms, intercept)
         loss = design_loss(sums, factor, norms)
         size = cancelled(factor.slopes, norms)
@@ -61,7 +68,7 @@ def solve_batch(batch: Rows, intercept: bool) -> Solution:
         return factor, norms, loss, holds
 
     def second_pass(rows: Rows, first: tuple[Sums, Factor, Array], given: tuple) -> tuple:
-        return refine(rows, first[0], first[1], given[0], given[1], intercept)
+        return refine(rows, first[0], first[1], given[0], given[1], intercept, fused)
 
     def double_words(rows: Rows, earlier: tuple[Sums, Factor], shift: Array) -> tuple[Sums, Factor]:
         mean = earlier[0].mean.high
@@ -74,18 +81,15 @@ def solve_batch(batch: Rows, intercept: bool) -> Solution:
         factor = jax.vmap(exact_factor, (0, None))(sums, intercept)
         holds = jnp.zeros(jobs.count, bool)
     else:
-        no_temporary = is_fused(p, jobs.group) and n <= BLOCK_ROWS
-        sums, norms = jobs.map(plain_sums, shifts, cost=0 if no_temporary else 1)
-        roots = jax.vmap(whiten)(jax.tree.map(lambda leaf: leaf[:: jobs.groups], sums))
-        factor, norms, loss, holds = jax.vmap(judge)(sums, roots.repeat(jobs.groups, axis=0), norms)
-        if jobs.count * n * (p + jobs.group) ** 2 > SMALL_WORK:
+        sums, norms = jobs.map(first_pass, shifts, cost=0 if fused else 1)
+        factor, norms, loss, holds = jax.vmap(judge)(sums, norms)
+        if work > SMALL_WORK:
             close = design_holds(loss, n) & ~holds
             sums, factor, holds = jobs.redo(
                 second_pass, close, (sums, factor, holds), (norms, loss), cost=1
             )
         sums, factor = jobs.redo(double_words, ~holds, (sums, factor), shifts, cost=3)
-    members = jax.vmap(_each_response)(Solution(sums, factor, ~holds))
-    return jax.tree.map(jobs.by_member, members)
+    return jax.vmap(_each_response)(Solution(sums, factor, ~holds))
 
 
 def _each_response(job: Solution) -> Solution:
@@ -99,12 +103,15 @@ def _each_response(job: Solution) -> Solution:
     def shared(leaf: Array) -> Array:
         return jnp.broadcast_to(leaf, (m, *leaf.shape))
 
+    is_own = np.arange(p + 1) == p
+
+    # Selects, unlike concatenations, fuse into whatever reads a part of the result.
     def vector(leaf: Array) -> Array:
-        return jnp.concatenate([shared(leaf[:p]), leaf[p:, None]], axis=1)
+        return jnp.where(is_own[None], leaf[p:, None], leaf[None, : p + 1])
 
     def square(tall: Array) -> Array:
-        upper = jnp.concatenate([shared(tall[:p, :p]), tall[p:, :p, None]], axis=2)
-        return jnp.concatenate([upper, tall[p:, None]], axis=1)
+        upper = jnp.where(is_own[None, None], tall[p:, :, None], tall[None, : p + 1])
+        return jnp.where(is_own[None, :, None], tall[p:, None], upper)
 
     return Solution(
         Sums(

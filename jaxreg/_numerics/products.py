@@ -7,21 +7,25 @@ is the whole symmetric matrix.
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxreg._numerics.double import Double, exact_sum, on_grid
-from jaxreg._numerics.fused import matmul, reduce_each, total
-from jaxreg._numerics.rows import BLOCK_ROWS, Rows, sum_blocks, take
+from jaxreg._numerics.fused import matmul, reduce_each
+from jaxreg._numerics.rows import BLOCK_ROWS, Rows, block_columns, sum_blocks, sum_leading, take
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-# Up to here one fused loop beats a matmul. XLA stops fusing at about 128 sums.
-FUSED_PREDICTORS = 11
+# Up to here fused loops beat a matmul, which needs a shifted copy of the rows.
+FUSED_PREDICTORS = 23
+# XLA stops fusing at 256 operands, and each sum takes three.
+SUMS_IN_A_LOOP = 80
 
 
 def partners(column: Array, width: int) -> Array:
@@ -39,32 +43,45 @@ def squares(tall: Array) -> Array:
     return tall.at[np.arange(rows), own].get(mode="promise_in_bounds")
 
 
-def is_fused(p: int, m: int) -> bool:
-    return m == 1 and p <= FUSED_PREDICTORS
+def is_fused(p: int, m: int, is_large: bool) -> bool:
+    """More than one loop is slow to compile, so it takes a large job on a CPU to repay it."""
+    if is_large and jax.default_backend() == "cpu":
+        return m == 1 and p <= FUSED_PREDICTORS
+    return m == 1 and (p + 2) * (p + 3) // 2 <= SUMS_IN_A_LOOP
 
 
-def products(rows: Rows, shift: Float[Array, " p+m"]) -> Float[Array, "1+p+m p+2"]:
+def products(rows: Rows, shift: Float[Array, " p+m"], fused: bool) -> Float[Array, "1+p+m p+2"]:
     """In working precision."""
-    if is_fused(rows.X.shape[1], len(rows.Y)):
-        return sum_blocks(lambda block: fused_products(block, shift), rows, len(shift) + 1)
-    if len(rows.Y) == 1:
-        return matmul_products(rows, shift)
-    return sum_blocks(lambda block: tall_products(block, shift), rows, len(shift) + 1)
+    if fused:
+        return fused_products(rows, shift)
+    return (matmul_products if rows.Y.shape[1] == 1 else tall_products)(rows, shift)
 
 
 def fused_products(rows: Rows, shift: Array) -> Array:
-    """Every sum in one pass over the rows, with no temporary."""
-    columns = [*jnp.unstack(rows.X, axis=1), rows.Y[0]]
-    shifted = [rows.present(z - at) for z, at in zip(columns, jnp.unstack(shift), strict=True)]
-    factors = [rows.present(jnp.ones_like(rows.Y[0])), *shifted]
-    weighted = [lax.mul(rows.precisions(), z) for z in factors] if rows.weighted else factors
-    size = len(factors)
-    pairs = [(i, j) for i in range(size) for j in range(i + 1)]
-    sums = reduce_each([lax.mul(weighted[j], factors[i]) for i, j in pairs], lax.add, axis=0)
-    place = [[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)]
-    if size <= 6:  # a long stack is slow to compile
-        return jnp.stack([sums[i] for row in place for i in row]).reshape(size, size)
-    return take(jnp.stack(sums), np.array(place))
+    """Of one response, straight from the rows, with no temporary.
+
+    Once the running sums outnumber the registers, adding two rows at a time halves their traffic.
+    """
+    size = len(shift) + 1
+    parts, rest = block_columns(rows, together=min(len(rows.X), 2 if size > 5 else 1))
+    # One copy for each block. Against a scalar, XLA moves the blocks' reshape and stops fusing.
+    blocks = len(parts[0].values[0])
+    copies = lax.optimization_barrier(jnp.broadcast_to(shift[:, None, None], (size - 1, blocks, 1)))
+    origin = jnp.unstack(copies if blocks > 1 else shift)
+    factors = [part.factors(list(map(lax.sub, part.values, origin))) for part in parts]
+    terms = [
+        functools.reduce(lax.add, [lax.mul(weighted[j], plain[i]) for plain, weighted in factors])
+        for i, j in zip(*np.tril_indices(size), strict=True)
+    ]
+    loops = np.array_split(np.arange(len(terms)), -(-len(terms) // SUMS_IN_A_LOOP))
+    sums = [s for loop in loops for s in reduce_each([terms[i] for i in loop], lax.add, axis=1)]
+    matrix = sum_leading(jnp.stack(sums).T)
+    row, column = np.sort(np.indices((size, size)), axis=0)[::-1]
+    matrix = take(matrix, row * (row + 1) // 2 + column)
+    if rest is None:
+        return matrix
+    Z = rest.scaled(_beside_ones(rest.X - shift[None, :-1], rest.Y - shift[-1], size))
+    return matrix + (Z.T * Z if len(Z) == 1 else matmul(Z.T, Z))
 
 
 def matmul_products(rows: Rows, shift: Array) -> Array:
@@ -73,17 +90,22 @@ def matmul_products(rows: Rows, shift: Array) -> Array:
     width = p + 2 + -(p + 2) % 8  # whole SIMD vectors
 
     def prepare(chunk: Rows) -> Array:
-        return chunk.scaled(_beside_ones(chunk.X - shift[None, :p], chunk.Y[0] - shift[p], width))
+        return chunk.scaled(_beside_ones(chunk.X - shift[None, :p], chunk.Y - shift[p], width))
 
     return sum_blocks(lambda Z: matmul(Z.T, Z), rows, width, prepare)[: p + 2, : p + 2]
 
 
 def tall_products(rows: Rows, shift: Array) -> Array:
     p = rows.X.shape[1]
-    X, Y = rows.X - shift[None, :p], rows.Y - shift[p:, None]
-    design, responses = rows.scaled(_beside_ones(X, Y[0], width=p + 2)), rows.scaled(Y.T).T
-    lower = matmul(responses, design).at[:, -1].set(total(responses * responses))
-    return jnp.concatenate([matmul(design.T, design)[:-1], lower])
+
+    def total_of(block: Rows) -> Array:
+        X, Y = block.X - shift[None, :p], block.Y - shift[None, p:]
+        design, responses = block.scaled(_beside_ones(X, Y[:, :1], p + 2)), block.scaled(Y)
+        responses = lax.optimization_barrier(responses)  # or each use shifts them again
+        lower = matmul(design.T, responses).at[-1].set(jnp.sum(responses * responses, axis=0))
+        return jnp.concatenate([matmul(design.T, design)[:-1], lower.T])
+
+    return sum_blocks(total_of, rows, len(shift) + 1)
 
 
 def exact_products(rows: Rows, shift: Array, unit: Float[Array, " 1+p+m"]) -> Double:
@@ -97,7 +119,7 @@ def exact_products(rows: Rows, shift: Array, unit: Float[Array, " 1+p+m"]) -> Do
     origin = jnp.concatenate([jnp.zeros_like(shift[:1]), shift])
 
     def total_of(block: Rows) -> Double:
-        Z = jnp.concatenate([jnp.ones_like(block.Y[:1]), block.X.T, block.Y]).T
+        Z = jnp.concatenate([jnp.ones_like(block.Y[:, :1]), block.X, block.Y], axis=1)
         shifted = exact_sum(Z, -origin[None, :]).map(block.present)
         if block.weighted:  # Rounding a weight moves the fit by roundings of a standard error only.
             shifted = shifted * jnp.sqrt(block.precisions())[:, None]
@@ -111,7 +133,7 @@ def exact_products(rows: Rows, shift: Array, unit: Float[Array, " 1+p+m"]) -> Do
         )
         left, right = (s.reshape(len(Z), -1) for s in (slices, slices[..., : p + 2]))
         pairs = matmul(left.T, right).reshape(3, -1, 3, p + 2)
-        if len(block.Y) > 1:
+        if block.Y.shape[1] > 1:
             own = jnp.sum(slices[:, :, p + 1 :, None] * slices[:, None, :, p + 1 :].mT, axis=0)
             pairs = pairs.at[:, p + 1 :, :, -1].set(own)
         (aa, ab, ac), (ba, bb, bc), (ca, cb, cc) = (
@@ -122,9 +144,9 @@ def exact_products(rows: Rows, shift: Array, unit: Float[Array, " 1+p+m"]) -> Do
     return sum_blocks(total_of, rows, 5 * len(unit))
 
 
-def _beside_ones(X: Array, y: Array, width: int) -> Array:
+def _beside_ones(X: Float[Array, "n p"], y: Float[Array, "n 1"], width: int) -> Array:
     """`[1 X y 1 ...]`. A padded select vectorises, where a concatenation does not."""
     p = X.shape[1]
     column = np.arange(width)[None, :]
     padded = jnp.pad(X, ((0, 0), (1, width - p - 1)), constant_values=1)
-    return jnp.where(column == p + 1, y[:, None], padded)
+    return jnp.where(column == p + 1, y, padded)

@@ -7,7 +7,7 @@ those cancels nothing.
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,26 @@ from jax import lax
 
 from jaxreg._numerics.double import Double, exact_sum, on_grid, power_of_two_above
 from jaxreg._numerics.factor import Factor, cancelled, plain_factor
-from jaxreg._numerics.fused import apply, matmul, reduce_each, total
+from jaxreg._numerics.fused import apply, matmul, reduce_each
 from jaxreg._numerics.guard import responses_hold
-from jaxreg._numerics.products import is_fused
-from jaxreg._numerics.rows import BLOCK_ROWS, Rows, sum_blocks
+from jaxreg._numerics.rows import BLOCK_ROWS, Rows, block_columns, sum_blocks, sum_leading
 from jaxreg._numerics.sums import Sums
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
 
+class Pilot(NamedTuple):
+    """The first fit, `level + (x - centre)'slopes`, cut short for predictors on a grid."""
+
+    slopes: Float[Array, "m p"]
+    centre: Float[Array, " p"]
+    level: Float[Array, " m"]
+    spacing: Float[Array, " p"]
+
+
 def refine(
-    rows: Rows, sums: Sums, factor: Factor, norms: Array, loss: Array, intercept: bool
+    rows: Rows, sums: Sums, factor: Factor, norms: Array, loss: Array, intercept: bool, fused: bool
 ) -> tuple[Sums, Factor, Array]:
     """Better sums and a better factor, and whether they now hold."""
     n, p = rows.X.shape
@@ -40,14 +48,7 @@ def refine(
     origin = sums.mean.high if intercept else jnp.zeros_like(norms)
     centre, level = on_grid(origin[:p], spacing), origin[p:]
 
-    def total_of(block: Rows) -> Array:
-        coarse = on_grid(block.X, spacing[None, :])
-        response = exact_sum(block.Y, -level[:, None])
-        leading, rest = _fitted(coarse - centre[None, :], block.X - coarse, pilot)
-        residuals = (response.high - leading) + (response.low - rest)
-        return _residual_products(block, block.X - centre[None, :], residuals)
-
-    raw = sum_blocks(total_of, rows, len(norms))
+    raw = (_fused_sums if fused else _residual_sums)(rows, Pilot(pilot, centre, level, spacing))
     offset = sums.mean[:p] - centre
     residual_mean = raw[:, 0] / sums.weight.high
     cross = raw[:, 1:-1] - raw[:, :1] * offset.high[None, :]
@@ -72,27 +73,40 @@ def refine(
     return refined, factor, responses_hold(sums, factor, cancelled(step.slopes, norms), loss, n)
 
 
-def _fitted(coarse: Array, fine: Array, pilot: Float[Array, "m p"]) -> tuple[Array, ...]:
-    if len(pilot) > 1:
-        return apply(coarse, pilot), apply(fine, pilot)
-    if is_fused(pilot.shape[1], 1):  # written out, they fuse into the sums over rows
-        return tuple(
-            sum(jnp.unstack(x * pilot, axis=1), jnp.zeros(len(x), x.dtype))[None]
-            for x in (coarse, fine)
-        )
-    leading, rest = reduce_each([coarse * pilot, fine * pilot], lax.add, axis=1)
-    return leading[None], rest[None]
+def _residual_sums(rows: Rows, pilot: Pilot) -> Float[Array, "m p+2"]:
+    """The weighted sums of each residual times `[1, X - centre, residual]`."""
+
+    def total_of(block: Rows) -> Array:
+        coarse = on_grid(block.X, pilot.spacing[None, :])
+        parts = coarse - pilot.centre[None, :], block.X - coarse
+        fitted = [apply(pilot.slopes, part) for part in parts]
+        R = block.present(_residual(block.Y, pilot.level[None, :], *fitted))
+        weighted = R * block.precisions()[:, None] if block.weighted else R
+        cross = matmul(weighted.T, block.present(block.X - pilot.centre[None, :]))
+        return jnp.column_stack([weighted.sum(0), cross, (weighted * R).sum(0)])
+
+    return sum_blocks(total_of, rows, 3 * (len(pilot.centre) + len(pilot.level)))
 
 
-def _residual_products(rows: Rows, X: Array, residuals: Float[Array, "m n"]) -> Array:
-    """The weighted sums of each residual times `[1 X residual]`."""
-    R = rows.present(residuals.T)
-    weighted = R * rows.precisions()[:, None] if rows.weighted else R
-    X = rows.present(X)
-    if is_fused(X.shape[1], len(residuals)):
-        terms = (weighted[:, 0], *(weighted[:, 0] * z for z in (*jnp.unstack(X, axis=1), R[:, 0])))
-        return jnp.stack(reduce_each(terms, lax.add, axis=0))[None]
-    return jnp.column_stack([total(weighted, 0), matmul(weighted.T, X), total(weighted * R, 0)])
+def _fused_sums(rows: Rows, pilot: Pilot) -> Float[Array, "1 p+2"]:
+    """The same for one response, in one loop with no temporary."""
+    (columns,), rest = block_columns(rows, together=1)
+    *predictors, y = columns.values
+    centred, leading, remainder = [], jnp.zeros_like(y), jnp.zeros_like(y)
+    constants = map(jnp.unstack, (pilot.slopes[0], pilot.centre, pilot.spacing))
+    for x, slope, centre, spacing in zip(predictors, *constants, strict=True):
+        coarse = on_grid(x, spacing)
+        leading, remainder = leading + (coarse - centre) * slope, remainder + (x - coarse) * slope
+        centred.append(x - centre)
+    plain, weighted = columns.factors([*centred, _residual(y, pilot.level[0], leading, remainder)])
+    sums = reduce_each([lax.mul(weighted[-1], z) for z in plain], lax.add, axis=1)
+    raw = sum_leading(jnp.stack(sums).T)[None]
+    return raw if rest is None else raw + _residual_sums(rest, pilot)
+
+
+def _residual(y: Array, level: Array, leading: Array, remainder: Array) -> Array:
+    response = exact_sum(y, -level)
+    return (response.high - leading) + (response.low - remainder)
 
 
 def _dot(a: Double, b: Array) -> Double:

@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._numerics.devices import Spread
+from jaxreg._numerics.chunks import chunk_values
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.fused import total
-from jaxreg._numerics.pytree import record, unchecked
+from jaxreg._numerics.pytree import record
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int, Shaped
 
-T = TypeVar("T")
 Words = TypeVar("Words", "Array", Double)
 
 # The longest run of plain additions. Rounding grows with it, and exact sums need 8 spare bits.
 BLOCK_ROWS = 256
 
 
-def chunk_values() -> int:
-    """How many numbers one step of a loop should hold: a CPU's cache, or enough to fill a GPU."""
-    return 3 * 2**18 if jax.default_backend() == "cpu" else 2**26
-
-
-def take(array: Array, index: Int[Array, "..."] | np.ndarray, axis: int = 0) -> Array:
+def take(array: Array, index: Int[Array, "..."] | np.ndarray) -> Array:
     """A gather, which XLA fuses into its consumer better than it does a dynamic slice."""
-    return jnp.take(array, index, axis=axis, mode="clip")
+    return jnp.take(array, index, axis=0, mode="clip")
 
 
 @record
@@ -40,32 +34,28 @@ class Rows:
     """A design and `m` responses. Weights are absent, boolean, or not negative."""
 
     X: Float[Array, "n p"]
-    Y: Float[Array, "m n"]
+    Y: Float[Array, "n m"]
     weights: Shaped[Array, " n"] | None
 
-    @staticmethod
-    def axes(X: int | None, Y: int | None, weights: int | None) -> Rows:
-        """An axis for each array, to map over."""
-        return unchecked(Rows, X=X, Y=Y, weights=weights)
-
     def pick(self, index: Int[Array, " r"] | np.ndarray) -> Rows:
-        weights = None if self.weights is None else take(self.weights, index)
-        return Rows(take(self.X, index), take(self.Y, index, axis=1), weights)
+        return jax.tree.map(lambda leaf: take(leaf, index), self)
+
+    def between(self, start: int, stop: int) -> Rows:
+        return jax.tree.map(lambda leaf: leaf[start:stop], self)
 
     def padded(self, n: int) -> Rows:
         """With rows that are out, to make `n` in all."""
         extra = n - len(self.X)
         if not extra:
             return self
-        X, Y = jnp.pad(self.X, ((0, extra), (0, 0))), jnp.pad(self.Y, ((0, 0), (0, extra)))
+        X, Y = (jnp.pad(values, ((0, extra), (0, 0))) for values in (self.X, self.Y))
         if self.weights is None:
             return Rows(X, Y, jnp.arange(n) < len(self.X))
         return Rows(X, Y, jnp.pad(self.weights, (0, extra)))
 
     def split(self, blocks: int) -> Rows:
-        (n, p), m = self.X.shape, len(self.Y)
-        weights = None if self.weights is None else self.weights.reshape(blocks, -1)
-        return Rows(self.X.reshape(blocks, n // blocks, p), self.Y.reshape(m, blocks, -1), weights)
+        length = len(self.X) // blocks
+        return jax.tree.map(lambda leaf: leaf.reshape(blocks, length, *leaf.shape[1:]), self)
 
     def only(self, wanted: Shaped[Array, " n"]) -> Rows:
         weights = (
@@ -99,9 +89,57 @@ class Rows:
         return column.reshape(-1, *[1] * (values.ndim - 1))
 
 
+class Columns(NamedTuple):
+    """The predictors and one response, each as an array of its own."""
+
+    values: list[Float[Array, "blocks length"]]
+    weights: Shaped[Array, "blocks length"] | None
+
+    def factors(self, values: list[Array]) -> tuple[list[Array], list[Array]]:
+        """A one and `values`, zero in the rows that are out, and the same times the weights."""
+        values = [jnp.ones_like(self.values[-1]), *values]
+        if self.weights is None:
+            return values, values
+        present = self.weights.astype(bool)
+        values = [lax.select(present, z, lax.full_like(z, 0)) for z in values]
+        if self.weights.dtype == bool:
+            return values, values
+        return values, [lax.mul(self.weights, z) for z in values]
+
+
 def block_length(n: int) -> int:
     """Rows in each of the fewest equal blocks that cover `n`."""
     return -(-n // -(-n // BLOCK_ROWS))
+
+
+def block_columns(rows: Rows, together: int) -> tuple[list[Columns], Rows | None]:
+    """Each column cut into equal blocks, as slices that XLA never copies, and any rows left over.
+
+    The rows are dealt out in turn to `together` parts, each with at most `BLOCK_ROWS` to a block.
+    """
+    n, p = rows.X.shape
+    steps = n // together
+    length = steps // -(-steps // BLOCK_ROWS)
+    covered = n - n % (length * together)
+
+    def column(values: Array, first: int, j: int) -> Array:
+        taken = lax.slice(values, (first, j), (covered, j + 1), (together, 1))
+        return lax.reshape(taken, (len(taken) // length, length))
+
+    parts = [
+        Columns(
+            [column(rows.X, first, j) for j in range(p)] + [column(rows.Y, first, 0)],
+            None if rows.weights is None else column(rows.weights[:, None], first, 0),
+        )
+        for first in range(together)
+    ]
+    return parts, rows.between(covered, n) if covered < n else None
+
+
+def sum_leading(terms: Words) -> Words:
+    if isinstance(terms, Double):
+        return terms.sum(0)
+    return total(terms, 0) if len(terms) <= 8 else Double.of(terms).sum(0).high
 
 
 def sum_blocks(
@@ -125,7 +163,7 @@ def sum_blocks(
 
     def of_prepared(chunk: Rows) -> Words:
         prepared = lax.optimization_barrier(prepare(chunk))  # type: ignore[misc]
-        return _sum_leading(jax.vmap(total_of)(prepared.reshape(blocks, length, -1)))
+        return sum_leading(jax.vmap(total_of)(prepared.reshape(blocks, length, -1)))
 
     if (
         steps == 1
@@ -133,7 +171,7 @@ def sum_blocks(
         padded = rows.padded(covered)
         if prepare:
             return of_prepared(padded)
-        return _sum_leading(jax.vmap(total_of, (Rows.axes(0, 1, 0),))(padded.split(blocks)))
+        return sum_leading(jax.vmap(total_of)(padded.split(blocks)))
 
     def at(index: Array) -> Rows:
         return rows.pick(index) if steps * covered == n else rows.pick(index).only(index < n)
@@ -142,42 +180,8 @@ def sum_blocks(
         index = start + lax.iota(jnp.int32, covered)
         if prepare:
             return of_prepared(at(index))
-        return _sum_leading(
+        return sum_leading(
             jax.vmap(lambda index: total_of(at(index)))(index.reshape(blocks, length))
         )
 
-    return _sum_leading(lax.map(chunk, lax.iota(jnp.int32, steps) * covered))
-
-
-def map_rows(function: Callable[..., T], *arrays: Any) -> T:
-    """`function`, which treats each row by itself, on a chunk of the rows at a time."""
-    n = len(arrays[0])
-    steps = -(-arrays[0].size * 6 // chunk_values())
-    if steps <= 1 or Spread(arrays).devices > 1:
-        return function(*arrays)
-    size = -(-n // steps)
-    index = lax.iota(jnp.int32, steps * size).reshape(steps, size)
-    done = lax.map(lambda at: function(*jax.tree.map(lambda a: take(a, at), arrays)), index)
-    return jax.tree.map(lambda a: a.reshape(steps * size, *a.shape[2:])[:n], done)
-
-
-def map_columns(function: Callable[[Array], T], Y: Float[Array, "n m"]) -> T:
-    """`function`, which gives a row for each column, on a chunk of the columns at a time."""
-    n, m = Y.shape
-    size = max(chunk_values() // (4 * n + 1), 256)
-    if m < 2 * size or Spread(Y).devices > 1:
-        return function(Y)
-    starts = np.arange(0, m, size, dtype=np.int32)  # the last chunk slides back to fit
-    done = lax.map(lambda start: function(lax.dynamic_slice_in_dim(Y, start, size, axis=1)), starts)
-
-    def joined(chunks: Array) -> Array:
-        rows = chunks.reshape(len(starts) * size, *chunks.shape[2:])
-        return jnp.concatenate([rows[: starts[-1]], rows[starts[-1] - m :]])
-
-    return jax.tree.map(joined, done)
-
-
-def _sum_leading(terms: Words) -> Words:
-    if isinstance(terms, Double):
-        return terms.sum(0)
-    return total(terms, 0) if len(terms) <= 8 else Double.of(terms).sum(0).high
+    return sum_leading(lax.map(chunk, lax.iota(jnp.int32, steps) * covered))

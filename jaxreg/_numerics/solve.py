@@ -5,6 +5,7 @@ Left to itself, `vmap` would make every member pay for every method in `methods`
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -12,12 +13,12 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from jaxreg._numerics.chunks import map_responses
 from jaxreg._numerics.devices import Spread, fold
-from jaxreg._numerics.factor import (
-    exact_factor,
-)
+from jaxreg._numerics.factor import exact_factor
 from jaxreg._numerics.jobs import Jobs
 from jaxreg._numerics.methods import Solution, solve_batch
+from jaxreg._numerics.pytree import unchecked
 from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.sums import Sums, combine
 
@@ -32,7 +33,7 @@ def solve(
     intercept: bool,
 ) -> Solution:
     """Not differentiable: see `tangents`. A singular or non-finite problem gives junk."""
-    batch = jax.tree.map(lambda leaf: leaf[None], Rows(X, y[None], weights))
+    batch = jax.tree.map(lambda leaf: leaf[None], Rows(X, y[:, None], weights))
     return jax.tree.map(lambda leaf: leaf[0, 0], _batch_solver(intercept)(batch))
 
 
@@ -59,11 +60,12 @@ def _batch_solver(intercept: bool) -> Callable[[Rows], Solution]:
             solved = solver(jax.tree.map(fold, batch, is_mapped))
             solved = jax.tree.map(lambda a: a.reshape(size, designs, *a.shape[1:]), solved)
         else:
-            _, holders, m, n = batch.Y.shape
-            Y = batch.Y.swapaxes(0, 1).reshape(holders, size * m, n)
+            _, holders, n, m = batch.Y.shape
+            # In this form XLA cancels it against the transposition that `vmap` made.
+            Y = batch.Y.reshape(size, -1).T.reshape(holders, n, m * size)
             solved = solver(Rows(batch.X, Y, batch.weights))
             solved = jax.tree.map(
-                lambda a: a.reshape(designs, size, m, *a.shape[2:]).swapaxes(0, 1), solved
+                lambda a: jnp.moveaxis(a.reshape(designs, m, size, *a.shape[2:]), 2, 0), solved
             )
         return solved, jax.tree.map(lambda _: True, solved)
 
@@ -73,26 +75,22 @@ def _batch_solver(intercept: bool) -> Callable[[Rows], Solution]:
 def _solve_on_devices(batch: Rows, intercept: bool) -> Solution:
     """Devices share out the designs if there are enough, else the responses or the rows."""
     spread, jobs = Spread(batch), Jobs(batch)
-    if spread.devices == 1:
-        return solve_batch(batch, intercept)
 
     def solve_part(part: Rows) -> Solution:
-        return solve_batch(part, intercept)
+        return _solve_in_chunks(part, intercept)
 
-    if jobs.designs >= spread.devices:
+    if spread.devices == 1:
+        return solve_part(batch)
+
+    if jobs.count >= spread.devices:
         axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, batch)
         batch = jax.tree.map(lambda leaf: spread.padded(leaf, 0) if len(leaf) > 1 else leaf, batch)
-        return jax.tree.map(
-            lambda leaf: leaf[: jobs.designs], spread.share(solve_part, batch, axes)
-        )
-    if jobs.responses > jobs.n:
-
-        def by_response(part: Rows) -> Solution:
-            return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), solve_part(part))
-
-        batch = Rows(batch.X, spread.padded(batch.Y, 1), batch.weights)
-        solved = spread.share(by_response, batch, Rows.axes(None, 1, None))
-        return jax.tree.map(lambda leaf: leaf[: jobs.responses].swapaxes(0, 1), solved)
+        return jax.tree.map(lambda leaf: leaf[: jobs.count], spread.share(solve_part, batch, axes))
+    if jobs.m > jobs.n:
+        axes = unchecked(Rows, X=None, Y=2, weights=None)
+        batch = Rows(batch.X, spread.padded(batch.Y, 2), batch.weights)
+        solved = spread.share(lambda part: _swap_leading(solve_part(part)), batch, axes)
+        return jax.tree.map(lambda leaf: leaf[: jobs.m].swapaxes(0, 1), solved)
 
     def sums_of(part: Rows) -> tuple[Sums, Array]:
         solved = solve_part(part)
@@ -106,8 +104,19 @@ def _solve_on_devices(batch: Rows, intercept: bool) -> Solution:
         weights = jnp.ones((1, jobs.n), bool) if batch.weights is None else batch.weights
         batch = Rows(
             spread.padded(batch.X, 1),
-            spread.padded(batch.Y, 2),
+            spread.padded(batch.Y, 1),
             jnp.pad(weights, ((0, 0), (0, extra))),
         )
-    parts = spread.share(sums_of, batch, Rows.axes(1, 2, None if batch.weights is None else 1))
+    parts = spread.share(sums_of, batch, jax.tree.map(lambda _: 1, batch))
     return jax.vmap(jax.vmap(joined, 1), 1)(*parts)
+
+
+def _solve_in_chunks(batch: Rows, intercept: bool) -> Solution:
+    def of_responses(rows: Rows, Y: Array) -> Solution:
+        return _swap_leading(solve_batch(dataclasses.replace(rows, Y=Y), intercept))
+
+    return _swap_leading(map_responses(of_responses, batch, batch.Y))
+
+
+def _swap_leading(solved: Solution) -> Solution:
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), solved)

@@ -71,14 +71,14 @@ def typical_row(rows: Rows) -> Float[Array, " p+m"]:
     """A cheap point near the mean, and exactly on it in a constant column."""
     n = len(rows.X)
     if rows.weights is None:
-        anchor = jnp.concatenate([rows.X[0], rows.Y[:, 0]])
+        anchor = jnp.concatenate([rows.X[0], rows.Y[0]])
     else:
         heaviest = rows.pick(jnp.argmax(rows.weights)[None])
-        anchor = heaviest.present(jnp.concatenate([heaviest.X, heaviest.Y.T], axis=1))[0]
+        anchor = heaviest.present(jnp.concatenate([heaviest.X, heaviest.Y], axis=1))[0]
     if n <= BLOCK_ROWS:
         return anchor
     some = rows.pick(np.linspace(0, n - 1, 8).astype(np.int32))
-    offsets = jnp.concatenate([some.X, some.Y.T], axis=1) - anchor[None, :]
+    offsets = jnp.concatenate([some.X, some.Y], axis=1) - anchor[None, :]
     if some.weights is None:
         return anchor + total(offsets, axis=0) / len(offsets)
     share = some.weights.astype(anchor.dtype)
@@ -86,9 +86,11 @@ def typical_row(rows: Rows) -> Float[Array, " p+m"]:
     return anchor + jnp.sum(some.present(share[:, None] * offsets), axis=0)
 
 
-def plain_sums(rows: Rows, shift: Float[Array, " p+m"]) -> tuple[Sums, Float[Array, " p+m"]]:
+def plain_sums(
+    rows: Rows, shift: Float[Array, " p+m"], fused: bool
+) -> tuple[Sums, Float[Array, " p+m"]]:
     """The sums in working precision, and the column norms that scale their rounding errors."""
-    raw = products(rows, shift)
+    raw = products(rows, shift, fused)
     weight, totals = raw[0, 0], raw[1:, 0]
     pull = totals * lax.rsqrt(weight)
     scatter = raw[1:, 1:] - pull[:, None] * partners(pull, raw.shape[1] - 1)
@@ -147,6 +149,6 @@ def _units(rows: Rows, shift: Array) -> Array:
     constant = jnp.sqrt(largest(rows.precisions())) if rows.weighted else jnp.ones((), shift.dtype)
     spread = [
         largest_magnitude(rows.scaled(shifted), axis=0)
-        for shifted in (rows.X - shift[None, :p], rows.Y.T - shift[None, p:])
+        for shifted in (rows.X - shift[None, :p], rows.Y - shift[None, p:])
     ]
     return jnp.append(unit_for(constant), unit_for(jnp.concatenate(spread), constant * shift))

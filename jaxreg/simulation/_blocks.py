@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg._numerics.rows import chunk_values
+from jaxreg._numerics.chunks import chunk_values
 from jaxreg.simulation._replicate import Outcome, Protocol
 from jaxreg.simulation._study import numeric
 from jaxreg.simulation._tally import Block, tally_block

@@ -10,17 +10,18 @@ from oracle import awkward_regression, dataset, exact_fit, regression, relative_
 import jaxreg
 from jaxreg import Status
 
-# Rows (one block up to 256), predictors (fused up to 11), batch (unrolled from 64), and options.
-# The last three are large enough for the second pass.
+# Rows (one block up to 256), predictors (fused up to 10, or 23 in a large batch), batch (large
+# from 64), and options. The last four are large enough for the second pass.
 CASES = [
     (9, 1, 70, None, True),
     (40, 4, 70, "weights", False),
     (256, 2, 20, "mask", True),
     (257, 3, 20, "weights", True),
-    (50, 11, 8, None, True),
-    (50, 12, 8, "weights", True),
+    (50, 10, 8, None, True),
+    (50, 11, 8, "weights", True),
     (300, 16, 4, "mask", False),
-    (300, 4, 70, "weights", True),
+    (301, 4, 70, "weights", True),
+    (31, 12, 64, "mask", True),
     (300, 13, 10, None, True),
 ]
 NARROWER = {"most_condition": 4, "most_offset": 4, "least_noise": -4}

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from oracle import regression
 
-from jaxreg._numerics import factor, products
+from jaxreg._numerics import factor, products, projection
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.rows import Rows
 
@@ -17,16 +17,42 @@ X, y = regression(n=40, p=5)
 RNG = np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("weights", [None, RNG.random(40) < 0.7, RNG.random(40)])
-def test_the_cross_products_agree(weights):
-    rows = jax.tree.map(jnp.asarray, Rows(X, y[None], weights))
-    shift = jnp.asarray(np.r_[X[0], y[0]])
-    Z = np.c_[np.ones(40), np.c_[X, y] - np.asarray(shift)]
+@pytest.mark.parametrize(
+    ("n", "p", "kind"),
+    [
+        (40, 2, None),
+        (1, 5, float),
+        (41, 5, bool),
+        (1031, 5, float),
+        (601, 13, bool),
+        (2500, 1, None),
+    ],
+)
+def test_the_cross_products_agree(n, p, kind):
+    X, y = regression(n=n, p=p)
+    weights = None if kind is None else (RNG.random(n) * (np.arange(n) % 3 != 1)).astype(kind)
+    Z = np.c_[np.ones(n), X - 0.5, y - 0.5]
     want = Z.T * (1 if weights is None else weights) @ Z
-    exact = jax.jit(products.exact_products)(rows, shift, jnp.full(7, 32.0)).value * 32**2
+    if weights is not None:
+        X[weights == 0] = np.nan
+    rows, shift = Rows(X, y[:, None], weights), np.full(p + 1, 0.5)
+    exact = jax.jit(products.exact_products)(rows, shift, jnp.full(p + 2, 64.0)).value * 64**2
     kernels = products.fused_products, products.matmul_products, products.tall_products
-    for got in (exact, *(kernel(rows, shift) for kernel in kernels)):
-        assert_allclose(got, want, rtol=1e-12)
+    for got in (exact, *(jax.jit(kernel)(rows, shift) for kernel in kernels)):
+        assert_allclose(got, want, rtol=1e-12, atol=1e-15 * n)
+
+
+def test_the_positions_of_rows_agree():
+    root, slopes = np.tril(RNG.normal(size=(5, 5))), RNG.normal(size=5)
+    plane = projection.Plane(Double(X[0], 1e-9 * X[1]), slopes, root)
+    centred, holed = X - X[0] - 1e-9 * X[1], X.copy()
+    holed[3, 1], holed[7, 4] = np.nan, -np.inf
+    whole = np.isfinite(holed).all(1)
+    for kernel in (projection.fused_position, projection.matmul_position):
+        rise, distance, complete = jax.jit(kernel)(plane, holed)
+        assert (complete == whole).all()
+        assert_allclose(rise[whole], (centred @ slopes)[whole], rtol=1e-12)
+        assert_allclose(distance[whole], ((centred @ root.T) ** 2).sum(1)[whole], rtol=1e-12)
 
 
 def test_the_factorisations_agree():
