@@ -21,7 +21,7 @@ from jaxreg._numerics.chunks import chunked_under_vmap, map_responses
 from jaxreg._numerics.devices import fold, from_all, whatever_the_sharding
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor
-from jaxreg._numerics.fused import largest
+from jaxreg._numerics.fused import reduce_each
 from jaxreg._numerics.pytree import choose, record, show
 from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.sums import Sums, combine
@@ -160,19 +160,14 @@ def each_response(function: Callable[[Data, Any], T], data: Data, shared: Any = 
 
 def reduce_rows(data: Data, intercept: bool) -> tuple[Moments, Factor]:
     """The moments of one response, and the least-squares solution that vouched for them."""
-    X, y, signed = data.X, data.y, data.row_weights()
+    X, y, weights = data.X, data.y, data.row_weights()
     if not len(X):
-        X, y, signed = jnp.pad(X, ((0, 1), (0, 0))), jnp.pad(y, (0, 1)), jnp.zeros(1, bool)
-    weights, negative, log_weights = signed, jnp.array(False), jnp.zeros((), X.dtype)
-    if signed is not None and signed.dtype != bool:
-        weights, negative = jnp.abs(signed), largest(jnp.maximum(-signed, 0)) > 0
-        log_weights = jnp.log(jnp.where((signed > 0) & (signed < jnp.inf), signed, 1)).sum()
+        X, y, weights = jnp.pad(X, ((0, 1), (0, 0))), jnp.pad(y, (0, 1)), jnp.zeros(1, bool)
+    count, negative, log_weights = _tally_weights(weights, X)
     solution = solve_rows(intercept, X, y, weights)
     finite = solution.sums.is_finite()
     reduced = Moments(
-        _count=_count(
-            len(X) if signed is None else signed.astype(bool).sum(dtype=jnp.int32), X.dtype
-        ),
+        _count=_in_two_words(count, X.dtype),
         _sums=choose(finite, solution.sums, Sums.empty(X.shape[1] + 1, X.dtype)),
         _log_weights=Double.of(log_weights),
         _ties=tie_rate(lax.stop_gradient(Rows(X, y[:, None], weights))),
@@ -231,7 +226,20 @@ def _discount(batch: Moments, factor: Array) -> Moments:
     )
 
 
-def _count(rows: int | Array, dtype: np.dtype) -> Double:
+def _tally_weights(weights: Array | None, X: Array) -> tuple[Array | int, Array | bool, Array]:
+    """How many rows count, whether a weight is negative, and the sum of the weights' logs."""
+    log_weights = jnp.zeros((), X.dtype)
+    if weights is None:
+        return len(X), False, log_weights
+    numbers = lax.stop_gradient(weights.astype(X.dtype))
+    flags = [flag.astype(jnp.int32) for flag in (numbers != 0, numbers < 0)]
+    count, negatives = reduce_each(flags, lax.add, axis=0)
+    if weights.dtype != bool:
+        log_weights = jnp.log(jnp.where((weights > 0) & (weights < jnp.inf), weights, 1)).sum()
+    return count, negatives > 0, log_weights
+
+
+def _in_two_words(rows: int | Array, dtype: np.dtype) -> Double:
     """Exactly, where one float32 would stall at 2²⁴."""
     whole = jnp.asarray(rows, jnp.int32)
     high = whole.astype(dtype)

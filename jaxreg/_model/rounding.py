@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg._numerics.factor import Factor, cancelled, variances
 from jaxreg._numerics.fused import total
@@ -45,14 +46,14 @@ def tie_rate(rows: Rows) -> Float[Array, " p+1"]:
     Z = jnp.concatenate([some.X.T, some.Y.T])
     counts = some.present(jnp.ones(size, Z.dtype))
     inexact = jnp.where((jnp.round(Z) != Z) | (jnp.abs(Z) > 2**24), counts[None, :], 0)
-    ties = total(
-        total(
-            jnp.where(Z[:, :, None] == Z[:, None, :], inexact[:, :, None] * counts[None, None], 0)
-        )
-    )
+    # Each value meets those up to half way round the sample, and so every pair meets once.
+    values = jnp.where(inexact > 0, Z, jnp.nan)
+    twice = jnp.concatenate([values, values], axis=1)
+    meets = [(values == twice[:, d : d + size]).astype(Z.dtype) for d in range(1, size // 2 + 1)]
+    ties = total(lax.optimization_barrier(2 * sum(meets) - meets[-1]))
     seen, rounded = total(counts), total(inexact)
     unseen = jnp.where((rounded > 0) | (seen < size / 4), 2, 0).astype(Z.dtype)
-    return jnp.minimum((ties - rounded + unseen) / jnp.maximum(seen * (seen - 1), 1), 1)
+    return jnp.minimum((ties + unseen) / jnp.maximum(seen * (seen - 1), 1), 1)
 
 
 def roundings(sums: Sums, unit: Array) -> Float[Array, " p+1"]:

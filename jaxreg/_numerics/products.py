@@ -68,9 +68,9 @@ def fused_products(rows: Rows, shift: Array) -> Array:
     blocks = len(parts[0].values[0])
     copies = lax.optimization_barrier(jnp.broadcast_to(shift[:, None, None], (size - 1, blocks, 1)))
     origin = jnp.unstack(copies if blocks > 1 else shift)
-    factors = [part.factors(list(map(lax.sub, part.values, origin))) for part in parts]
+    factors = [part.scaled(list(map(lax.sub, part.values, origin))) for part in parts]
     terms = [
-        functools.reduce(lax.add, [lax.mul(weighted[j], plain[i]) for plain, weighted in factors])
+        functools.reduce(lax.add, [lax.mul(z[i], z[j]) for z in factors])
         for i, j in zip(*np.tril_indices(size), strict=True)
     ]
     loops = np.array_split(np.arange(len(terms)), -(-len(terms) // SUMS_IN_A_LOOP))
@@ -80,7 +80,7 @@ def fused_products(rows: Rows, shift: Array) -> Array:
     matrix = take(matrix, row * (row + 1) // 2 + column)
     if rest is None:
         return matrix
-    Z = rest.scaled(_beside_ones(rest.X - shift[None, :-1], rest.Y - shift[-1], size))
+    Z = rest.scaled(beside_ones(rest.X - shift[None, :-1], rest.Y - shift[-1], size))
     return matrix + (Z.T * Z if len(Z) == 1 else matmul(Z.T, Z))
 
 
@@ -90,7 +90,7 @@ def matmul_products(rows: Rows, shift: Array) -> Array:
     width = p + 2 + -(p + 2) % 8  # whole SIMD vectors
 
     def prepare(chunk: Rows) -> Array:
-        return chunk.scaled(_beside_ones(chunk.X - shift[None, :p], chunk.Y - shift[p], width))
+        return chunk.scaled(beside_ones(chunk.X - shift[None, :p], chunk.Y - shift[p], width))
 
     return sum_blocks(lambda Z: matmul(Z.T, Z), rows, width, prepare)[: p + 2, : p + 2]
 
@@ -100,7 +100,7 @@ def tall_products(rows: Rows, shift: Array) -> Array:
 
     def total_of(block: Rows) -> Array:
         X, Y = block.X - shift[None, :p], block.Y - shift[None, p:]
-        design, responses = block.scaled(_beside_ones(X, Y[:, :1], p + 2)), block.scaled(Y)
+        design, responses = block.scaled(beside_ones(X, Y[:, :1], p + 2)), block.scaled(Y)
         responses = lax.optimization_barrier(responses)  # or each use shifts them again
         lower = matmul(design.T, responses).at[-1].set(jnp.sum(responses * responses, axis=0))
         return jnp.concatenate([matmul(design.T, design)[:-1], lower.T])
@@ -144,7 +144,7 @@ def exact_products(rows: Rows, shift: Array, unit: Float[Array, " 1+p+m"]) -> Do
     return sum_blocks(total_of, rows, 5 * len(unit))
 
 
-def _beside_ones(X: Float[Array, "n p"], y: Float[Array, "n 1"], width: int) -> Array:
+def beside_ones(X: Float[Array, "n p"], y: Float[Array, "n 1"], width: int) -> Array:
     """`[1 X y 1 ...]`. A padded select vectorises, where a concatenation does not."""
     p = X.shape[1]
     column = np.arange(width)[None, :]

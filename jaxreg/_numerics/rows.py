@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxreg._numerics.chunks import chunk_values
 from jaxreg._numerics.double import Double
-from jaxreg._numerics.fused import total
+from jaxreg._numerics.fused import reduce_each, total
 from jaxreg._numerics.pytree import record
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def take(array: Array, index: Int[Array, "..."] | np.ndarray) -> Array:
 
 @record
 class Rows:
-    """A design and `m` responses. Weights are absent, boolean, or not negative."""
+    """A design and `m` responses. Weights are absent, boolean, or numbers whose sign is ignored."""
 
     X: Float[Array, "n p"]
     Y: Float[Array, "n m"]
@@ -76,7 +76,14 @@ class Rows:
     def precisions(self) -> Array:
         """The weights of rows that are `weighted`."""
         assert self.weights is not None
-        return self.weights
+        return jnp.abs(self.weights)
+
+    def heaviest(self) -> Int[Array, ""]:
+        """The position of a row with the largest weight. `argmax` does not vectorise."""
+        assert self.weights is not None
+        is_top = self.weights == self.weights.max() if self.weighted else self.weights
+        positions = jnp.where(is_top, lax.iota(jnp.int32, len(is_top)), 0)
+        return reduce_each([positions, -positions], lax.max, axis=0)[0]  # a pair, so that it fuses
 
     def scaled(self, values: Array) -> Array:
         """`values` times the root of each row's weight."""
@@ -95,16 +102,17 @@ class Columns(NamedTuple):
     values: list[Float[Array, "blocks length"]]
     weights: Shaped[Array, "blocks length"] | None
 
-    def factors(self, values: list[Array]) -> tuple[list[Array], list[Array]]:
-        """A one and `values`, zero in the rows that are out, and the same times the weights."""
+    def scaled(self, values: list[Array]) -> list[Array]:
+        """A one and `values`, times the root of each row's weight, which may hide a NaN."""
         values = [jnp.ones_like(self.values[-1]), *values]
         if self.weights is None:
-            return values, values
-        present = self.weights.astype(bool)
-        values = [lax.select(present, z, lax.full_like(z, 0)) for z in values]
+            return values
+        present, zero = self.weights.astype(bool), jnp.zeros_like(values[0])
+        values = [lax.select(present, z, zero) for z in values]
         if self.weights.dtype == bool:
-            return values, values
-        return values, [lax.mul(self.weights, z) for z in values]
+            return values
+        root = jnp.sqrt(jnp.abs(self.weights))
+        return [root, *(lax.mul(root, z) for z in values[1:])]
 
 
 def block_length(n: int) -> int:

@@ -73,7 +73,7 @@ def typical_row(rows: Rows) -> Float[Array, " p+m"]:
     if rows.weights is None:
         anchor = jnp.concatenate([rows.X[0], rows.Y[0]])
     else:
-        heaviest = rows.pick(jnp.argmax(rows.weights)[None])
+        heaviest = rows.pick(rows.heaviest()[None])
         anchor = heaviest.present(jnp.concatenate([heaviest.X, heaviest.Y], axis=1))[0]
     if n <= BLOCK_ROWS:
         return anchor
@@ -81,8 +81,8 @@ def typical_row(rows: Rows) -> Float[Array, " p+m"]:
     offsets = jnp.concatenate([some.X, some.Y], axis=1) - anchor[None, :]
     if some.weights is None:
         return anchor + total(offsets, axis=0) / len(offsets)
-    share = some.weights.astype(anchor.dtype)
-    share /= share.sum() + rows.weights.max().astype(anchor.dtype)  # type: ignore[union-attr]
+    share, top = (jnp.abs(part.weights).astype(anchor.dtype) for part in (some, heaviest))  # type: ignore[arg-type]
+    share /= share.sum() + top
     return anchor + jnp.sum(some.present(share[:, None] * offsets), axis=0)
 
 

@@ -1,8 +1,8 @@
 """The solvers, with derivatives from the closed form, whichever method found the solution.
 
 With `T = [[root, 0], [-slopes', 1]]`, the cross-products `C` become `T C T' = diag(I, rss)`. Every
-derivative follows from `T dC T'`. Taking the rows into that basis first avoids squaring the
-condition number.
+derivative follows from `T dC T'`. For the weights, taking the rows into that basis first avoids
+squaring the condition number.
 """
 
 from __future__ import annotations
@@ -19,8 +19,10 @@ from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor, exact_factor
 from jaxreg._numerics.fused import matmul
 from jaxreg._numerics.methods import Solution
+from jaxreg._numerics.products import beside_ones
 from jaxreg._numerics.pytree import choose, zero_unless
 from jaxreg._numerics.rank import independent
+from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.solve import solve
 from jaxreg._numerics.sums import Sums
 
@@ -47,38 +49,53 @@ def solve_sums(intercept: bool, sums: Sums) -> Factor:
 def _rows_rule(intercept: bool, primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     solution = solve_rows(intercept, *primals)
     (X, y, weights), (dX, dy, dw) = primals, tangents
+    rows, p = Rows(X, y[:, None], weights), X.shape[1]
     finite = solution.sums.is_finite() & (solution.sums.weight.high > 0)
-    sums = choose(finite, solution.sums, Sums.empty(X.shape[1] + 1, X.dtype))
+    sums = choose(finite, solution.sums, Sums.empty(p + 1, X.dtype))
     factor, sound = _sound(solution.sums, solution.factor)
-    weight = jnp.where(finite, sums.weight.value, 1)
-
-    counts = finite if weights is None else (finite & weights.astype(bool))[:, None]
-    w = jnp.where(counts, 1 if weights is None else weights[:, None].astype(X.dtype), 0).astype(
-        X.dtype
-    )
-    Z, dZ = _beside(X, y), jnp.where(counts, _beside(_dense(dX), _dense(dy)), 0)
-    dw = None if dw is None or type(dw) is SymbolicZero else jnp.where(counts, dw[:, None], 0)
-    centred = jnp.where(counts, Z - sums.mean.high[None] - sums.mean.low[None], 0)
-    per_unit = 1 / sums.unit[None]
-
-    def products(rows: Array, basis: Array | None) -> Array:
-        """`T dC T'`, for `rows` that are in the basis `T` already."""
-        half = matmul((rows * w).T, dZ) * per_unit
-        half = half if basis is None else matmul(half, basis.T)
-        return half + half.T if dw is None else half + half.T + matmul(rows.T, rows * dw)
-
-    d_weight = jnp.zeros_like(weight) if dw is None else dw.sum()
-    d_mean = jnp.sum(w * dZ if dw is None else w * dZ + dw * centred, axis=0) / weight
-    d_sums = Sums(
-        Double.of(d_weight),
-        Double.of(d_mean),
-        Double.of(products(centred * per_unit, None)),
-        0 * sums.unit,
-    )
     basis = _basis(factor)
-    whitened = matmul((centred if intercept else jnp.where(counts, Z, 0)) * per_unit, basis.T)
-    moved = zero_unless(sound, (products(whitened, basis), d_mean / sums.unit))
-    d_factor = _factor_tangent(factor, *moved, intercept)
+
+    def about(origin: Double) -> Array:
+        """The rows of `[1 X y]` in the sums' units, and zero where they do not count."""
+        shifted = [
+            (values - origin.high[None, at] - origin.low[None, at]) * (1 / sums.unit[None, at])
+            for values, at in ((rows.X, slice(p)), (rows.Y, slice(p, None)))
+        ]
+        return jnp.where(finite, rows.present(beside_ones(shifted[0], shifted[1], p + 2)), 0)
+
+    centred = about(sums.mean)
+    weighted = (
+        centred * jnp.where(finite, rows.precisions(), 0)[:, None] if rows.weighted else centred
+    )
+    weighted = jax.lax.optimization_barrier(weighted)  # one copy, for X and y alike
+
+    def against_rows(tangent: Any) -> Array:
+        """In reverse mode this one product is the whole gradient."""
+        if type(tangent) is SymbolicZero:
+            return jnp.zeros((p + 2, *tangent.shape[1:]), X.dtype)
+        return jnp.where(finite, matmul(weighted.T, rows.present(tangent)), 0)
+
+    moved = jnp.column_stack([against_rows(dX), against_rows(dy)]) / sums.unit[None]
+    d_weight, d_totals, half = jnp.zeros_like(sums.weight.high), moved[0], moved[1:]
+    turned = matmul(basis, half)
+    if not intercept:
+        turned += matmul(basis, sums.mean.value / sums.unit)[:, None] * d_totals[None]
+    turned = matmul(turned, basis.T)
+    d_scatter, change = half + half.T, turned + turned.T
+
+    if rows.weighted and type(dw) is not SymbolicZero:
+        dw = jnp.where(finite, rows.present(dw), 0)[:, None]
+        moved = matmul(centred.T, centred * dw)
+        d_weight, d_totals = moved[0, 0], d_totals + moved[0, 1:]
+        modelled = centred if intercept else about(sums.mean.map(jnp.zeros_like))
+        whitened = matmul(modelled[:, 1:], basis.T)
+        d_scatter, change = d_scatter + moved[1:, 1:], change + matmul(whitened.T, whitened * dw)
+
+    d_mean = d_totals / jnp.where(finite, sums.weight.value, 1)
+    d_sums = Sums(
+        Double.of(d_weight), Double.of(d_mean * sums.unit), Double.of(d_scatter), 0 * sums.unit
+    )
+    d_factor = _factor_tangent(factor, *zero_unless(sound, (change, d_mean)), intercept)
     return solution, Solution(d_sums, d_factor, np.zeros((), jax.dtypes.float0))  # type: ignore[arg-type]
 
 
@@ -127,11 +144,3 @@ def _sound(sums: Sums, factor: Factor) -> tuple[Factor, Array]:
 def _basis(factor: Factor) -> Array:
     upper = jnp.pad(factor.root, ((0, 0), (0, 1)))
     return jnp.concatenate([upper, jnp.append(-factor.slopes, jnp.ones_like(factor.rss))[None]])
-
-
-def _beside(X: Array, y: Array) -> Array:
-    return jnp.concatenate([X, y[:, None]], axis=1)
-
-
-def _dense(tangent: Any) -> Array:
-    return jnp.zeros(tangent.shape, tangent.dtype) if type(tangent) is SymbolicZero else tangent
