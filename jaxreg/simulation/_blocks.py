@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreg._numerics.chunks import chunk_values
@@ -103,11 +104,15 @@ def signature(condition: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _size(protocol: Protocol, condition: dict[str, Any]) -> tuple[int, int]:
-    def design(numbers: dict[str, Any]) -> Any:
-        return protocol.data(protocol.replicate(0, condition | numbers))[0].X
+    """The rows and coefficients of a replicate, which must depend on its key alone."""
+
+    def traced() -> Any:
+        return jax.make_jaxpr(
+            lambda numbers: protocol.data(protocol.replicate(0, condition | numbers))
+        )(numeric(condition))
 
     try:
-        n, p = jax.eval_shape(design, numeric(condition)).shape
+        first, second = traced(), traced()
     except TypeError as error:
         if numeric(condition) and "concrete" in str(error).lower():
             error.add_note(
@@ -115,7 +120,21 @@ def _size(protocol: Protocol, condition: dict[str, Any]) -> tuple[int, int]:
                 "the largest size and return Replicate(..., mask=jnp.arange(largest) < n)."
             )
         raise
+    if _constants(first) != _constants(second):
+        raise ValueError(
+            "generate gave different data for the same key. It runs only once, so every replicate "
+            "would share NumPy's or Python's random numbers. Draw from the key with jax.random, "
+            "and make any fixed design outside generate."
+        )
+    n, p = first.out_avals[0].shape
     return max(n, 1), p + protocol.intercept
+
+
+def _constants(program: Any) -> list[bytes]:
+    atoms = [*(atom for step in program.eqns for atom in step.invars), *program.jaxpr.outvars]
+    values = [*program.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
+    is_key = functools.partial(jax.dtypes.issubdtype, b=jax.dtypes.prng_key)
+    return [np.asarray(v).tobytes() for v in values if not is_key(jax.typeof(v).dtype)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -143,6 +143,11 @@ def grid(
         raise FitError(
             status, f"Every replicate failed, mostly as {status.name}. {study.why(status)}"
         )
+    if statistics is None and np.all(study.empirical_se.value == 0):
+        raise ValueError(
+            "Every replicate gave the same estimates. generate must draw from its key, with "
+            "jax.random."
+        )
     return study
 
 

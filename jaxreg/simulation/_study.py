@@ -119,11 +119,6 @@ class Study(Tabular):
 
     def _notes(self) -> list[str]:
         notes = [f"Interrupted after {np.sum(self.replicates):,} replicates."] * self.interrupted
-        if np.any((self.empirical_se.value == 0).all(-1)):
-            notes.append(
-                "Every replicate gave the same estimates. generate must draw from its key with "
-                "jax.random: NumPy's random numbers are drawn only once."
-            )
         for status, counts in self.failures.items():
             notes.append(
                 f"{np.sum(counts):,} failed as {status.name}. Leaving them out can bias the "

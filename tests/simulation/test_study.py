@@ -159,10 +159,19 @@ def test_a_condition_used_as_a_shape_points_to_masks():
         simulation.grid(KEY, lambda key, n: (jnp.ones(n), jnp.ones(n), [0, 0]), 10, {"n": [5]})
 
 
-def test_numpys_random_numbers_are_pointed_out():
-    noise = np.random.default_rng(0).normal
-    study = simulation.run(KEY, lambda key: (YEARS, noise(size=20), [0, 0]), 8)
-    assert "jax.random" in str(study)
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda key, rng: rng.normal(size=20),
+        lambda key, rng: jax.random.normal(key, (20,)) + rng.normal(size=20),
+        lambda key, rng: jax.random.normal(key, (20,)) * float(rng.random()),
+        lambda key, rng: np.random.default_rng(0).normal(size=20),
+    ],
+)
+def test_randomness_from_anywhere_but_the_key_is_refused(noise):
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match=r"jax\.random"):
+        simulation.run(KEY, lambda key: (YEARS, noise(key, rng), [0, 0]), 8)
 
 
 def test_a_changed_callback_is_noticed():
