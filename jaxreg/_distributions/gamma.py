@@ -34,14 +34,14 @@ class GammaFamily(ScaledF):
         self._initialise(rule, concentration=concentration, rate=rate)
 
     def _validity(self) -> list[Array]:
-        return [(value > 0) & (value < jnp.inf) for value in (self.concentration, self.rate)]
+        return [(value > 0) & (value < jnp.inf) for value in vars(self).values()]
 
     def _form(self) -> tuple[Array, Array, Array]:
         shape = self.concentration
         infinite = jnp.full(shape.shape, jnp.inf, shape.dtype)
         if self._GAMMA_POWER > 0:
             return shape, infinite, shape / self.rate
-        return infinite, shape, (self.rate / shape) ** self._POWER
+        return infinite, shape, self.rate / shape
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self._form()[2] * unit_gamma(key, self.concentration, shape) ** self._GAMMA_POWER
@@ -83,10 +83,18 @@ class RootInverseGamma(GammaFamily):
     """The square root of an `InverseGamma(concentration, rate)`: the posterior of σ."""
 
     concentration: Float[Array, "..."]
-    rate: Float[Array, "..."]
+    scale: Float[Array, "..."]
+    """`√(rate / concentration)`, which stays in range where its square would not."""
 
     _POWER = 0.5
     _GAMMA_POWER = -0.5
+
+    @property
+    def rate(self) -> Float[Array, "..."]:  # type: ignore[override]
+        return self.concentration * self.scale**2
+
+    def _form(self) -> tuple[Array, Array, Array]:
+        return jnp.full_like(self.concentration, jnp.inf), self.concentration, self.scale
 
     def _mean(self) -> Array:
         _, b, unit = self._form()

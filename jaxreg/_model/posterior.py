@@ -103,7 +103,7 @@ class Posterior:
     @property
     def sigma(self) -> RootInverseGamma:
         """The error's standard deviation."""
-        return RootInverseGamma._of(**_gamma_parameters(self._basis.df, self.s))
+        return RootInverseGamma._of(concentration=self._basis.df / 2, scale=self.s)
 
     def log_prob(self, beta: ArrayLike, phi: ArrayLike) -> Float[Array, "..."]:
         """The joint log density. `beta` is `(..., k)`; leading axes broadcast as in draws."""

@@ -39,7 +39,7 @@ def to_numpyro(distribution: Any) -> dist.Distribution:
             return dist.Gamma(concentration, rate)
         case InverseGamma(concentration, rate):
             return dist.InverseGamma(concentration, rate)
-        case RootInverseGamma(concentration, rate):
+        case RootInverseGamma(concentration=concentration, rate=rate):
             return dist.TransformedDistribution(
                 dist.Gamma(concentration, rate), transforms.PowerTransform(-0.5)
             )

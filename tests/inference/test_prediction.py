@@ -94,3 +94,10 @@ def test_a_falling_density_has_an_hpd_interval_from_zero():
 def test_bad_new_rows_are_named(rows, weights, words):
     with pytest.raises(ValueError, match=words):
         jaxreg.predict(jaxreg.fit(X, y), rows, weights=weights)
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_sigma_holds_where_its_square_is_out_of_range(float32, unit):
+    X, y = regression()
+    plain, scaled = (jaxreg.fit(X, y * u).sigma for u in (1, unit))
+    assert_allclose(np.array(scaled.interval()) / unit, plain.interval(), rtol=1e-5)
