@@ -25,16 +25,16 @@ class Data(NamedTuple):
     weights: Float[Array, " n"] | None
     mask: Shaped[Array, " n"] | None
 
-    def row_weights(self) -> Shaped[Array, " n"] | None:
+    def row_weights(self, xp: Any = jnp) -> Shaped[Array, " n"] | None:
         """Mask and weights in one. A traced mask that is not all 0 or 1 gives NaN."""
         if self.mask is None:
             return self.weights
         if self.weights is None and self.mask.dtype == bool:
             return self.mask
-        weights = jnp.ones((), self.X.dtype) if self.weights is None else self.weights
+        weights = xp.ones((), self.X.dtype) if self.weights is None else self.weights
         if self.mask.dtype == bool:
-            return jnp.where(self.mask, weights, 0)
-        return jnp.where(self.mask == 0, 0, jnp.where(self.mask == 1, weights, jnp.nan))
+            return xp.where(self.mask, weights, 0)
+        return xp.where(self.mask == 0, 0, xp.where(self.mask == 1, weights, np.nan))
 
 
 def as_data(X: Any, y: Any, weights: Any = None, mask: Any = None) -> Data:

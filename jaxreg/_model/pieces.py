@@ -87,12 +87,6 @@ def _form(data: Data) -> str:
     return f"{data.X.shape[1]} predictors{responses} in {data.X.dtype}"
 
 
-def _weights(data: Data) -> Any:
-    if data.mask is None:
-        return data.weights
-    return data.mask if data.weights is None else np.where(data.mask, data.weights, 0)
-
-
 class _Buffer:
     """Rows on their way into the moments. Copying them frees the caller to reuse its arrays."""
 
@@ -106,7 +100,7 @@ class _Buffer:
         self.total: Moments | None = None
 
     def add(self, position: int, data: Data) -> None:
-        weights, start = _weights(data), 0
+        weights, start = data.row_weights(np), 0
         while start < len(data.X):
             count = min(len(data.X) - start, len(self.X) - self.filled)
             there, here = slice(start, start + count), slice(self.filled, self.filled + count)
@@ -167,6 +161,6 @@ def _stacked(group: list[Data]) -> Data:
     is_weighted = any(data.weights is not None for data in group)
     weights = _aligned(X.shape[:2], X.dtype if is_weighted else np.dtype(bool))
     for i, data in enumerate(group):
-        own, rows = _weights(data), slice(len(data.X))
+        own, rows = data.row_weights(np), slice(len(data.X))
         X[i, rows], y[i, rows], weights[i, rows] = data.X, data.y, 1 if own is None else own
     return Data(X, y, weights, None) if is_weighted else Data(X, y, None, weights)
