@@ -7,6 +7,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreg._numerics.pytree import is_concrete
@@ -27,6 +28,8 @@ class Table:
     """Significant digits, for a column or each of its rows, where not 4. -1: one decimal."""
 
     def __getitem__(self, column: str) -> np.ndarray:
+        if column not in self.columns:
+            raise KeyError(f"There is no column {column!r}. There are {list(self.columns)}.")
         return np.asarray(self.columns[column])
 
     def to_frame(self) -> Any:
@@ -85,7 +88,12 @@ class Tabular:
         return self.table().to_frame()
 
     def __repr__(self) -> str:
-        return repr(self.table()) if is_concrete(self) else f"{type(self).__name__}(...)"
+        is_pytree = not jax.tree_util.all_leaves([self])
+        return (
+            f"{type(self).__name__}(...)"
+            if is_pytree and not is_concrete(self)
+            else repr(self.table())
+        )
 
     def _repr_html_(self) -> str:
         return self.table()._repr_html_()
@@ -101,6 +109,15 @@ def long_form(
     values = {heading: np.array(labels, object), **columns}
     flat = {name: np.broadcast_to(column, shape).ravel() for name, column in values.items()}
     return dict(zip(names, members, strict=True)) | flat
+
+
+def listing(items: Sequence[Any], noun: str = "", most: int = 5) -> str:
+    """For example 'rows 1, 2 and 5'."""
+    words = [str(item) for item in items[:most]]
+    if len(items) > most:
+        words.append(f"{len(items) - most:,} more")
+    text = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return f"{noun}{'s' * (len(items) > 1)} {text}" if noun else text
 
 
 def number(value: Any, digits: int = 4) -> str:

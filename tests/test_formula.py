@@ -98,7 +98,7 @@ def test_a_prior_and_the_callers_own_function():
         ("y ~ x", {"x": [1.5, "", "n/a"] * 8}, "'x' holds numbers as text.*1.5"),
         ("y ~ x", {"x": ["2020-01-02", "2020-01-03"] * 12}, "dates as text"),
         ("y ~ x", {"x": [1, 2, np.inf] * 8}, "'x' is infinite"),
-        ("y ~ np.log(x - 2)", {}, r"log\(x - 2\)' is infinite or undefined"),
+        ("y ~ np.log(x - 2)", {}, r"log\(x - 2\)' is undefined in rows 0, 3"),
         ("y ~ center(Site)", {}, "no column 'Site'. Did you mean 'site'"),
         ("y ~ x + z", {"z": 2 * FRAME.x}, "'z' .* linear function of column 'x'"),
         ("y ~ x + site", {"site": "a"}, "only one level in term site"),
@@ -155,3 +155,30 @@ def test_parquet_tables_batches_and_dictionaries(tmp_path):
 def test_the_parts_of_a_date_can_be_factors():
     frame = FRAME.assign(day=pd.date_range("2020-01-20", periods=24))
     assert formula.fit("y ~ C(day.dt.month)", frame).names[1] == "C(day.dt.month)[T.2]"
+
+
+@pytest.mark.parametrize("order", [slice(None), np.argsort(FRAME.x)])
+@pytest.mark.parametrize(
+    "term",
+    ["x - x.min()", "x / x.max()", "x - x.mean()", "x > x.median()", "x / x.std()", "x.rank()"],
+)
+def test_a_term_that_reads_other_rows_refuses_to_predict(term, order):
+    fitted = formula.fit(f"y ~ site + I({term})", FRAME.iloc[order])
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        fitted.predict(FRAME[:2])
+
+
+@pytest.mark.parametrize(
+    ("text", "context", "message"),
+    [
+        ("y ~ I(x * z)", {"z": FRAME.x}, "column of the frame"),
+        ("y ~ I(x^2)", {}, r"write x\*\*2"),
+        ("y ~ factor(site)", {}, r"write C\(g\)"),
+        ("y ~ np.log(dose.mg)", {}, "write `dose.mg`"),
+        ("y ~ np.sqrt(122 - `dose.mg`)", {}, "undefined in row 123"),
+    ],
+)
+def test_a_mistaken_formula_gets_its_remedy(text, context, message):
+    frame = FRAME.assign(**{"dose.mg": range(100, 124)}).set_axis(range(100, 124))
+    with pytest.raises(Exception, match=message):
+        formula.fit(text, frame, context=context)

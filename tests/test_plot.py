@@ -102,3 +102,11 @@ def test_inclusion_is_sorted():
     average = jaxreg.all_subsets(X, y)
     widths = [bar.get_width() for bar in plot.inclusion(average, names=[NAME, "x"]).patches]
     assert_allclose(widths, np.sort(average.inclusion)[::-1])
+
+
+def test_a_line_over_dates_has_dates_on_its_axis():
+    days = np.datetime64("2020-01-01") + np.arange(30)
+    fitted = jaxreg.formula.fit("y ~ day", {"y": y, "day": days})
+    dates, heights = plot.line(fitted).lines[0].get_data()
+    assert (dates[0], dates[-1]) == (days[0], days[-1])
+    assert_allclose(heights[0], np.polyfit(np.arange(30), y, 1)[1])

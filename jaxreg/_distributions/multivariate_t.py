@@ -97,8 +97,8 @@ class MultivariateT:
         """Draws of shape `shape + batch + (k,)`, differentiable in the parameters."""
         return draw_with_mixing(self, key, as_shape(shape))[0]
 
-    def _point(self, x: ArrayLike, name: str = "x") -> Array:
-        return as_point(x, self.loc.shape[-1], name)
+    def _point(self, x: ArrayLike) -> Array:
+        return as_point(x, self.loc.shape[-1], "x")
 
 
 def as_point(x: ArrayLike, k: int, name: str) -> Array:

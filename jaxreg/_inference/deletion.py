@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg._model.batch import nan_unless
-from jaxreg._model.posterior import Posterior, plane, unit_factor
+from jaxreg._model.posterior import Basis, Posterior, plane, unit_factor
 from jaxreg._model.priors import Reference
 from jaxreg._numerics import guard
 from jaxreg._numerics.chunks import map_rows
@@ -41,7 +41,7 @@ def delete(post: Posterior, X: Array, y: Array, weights: Array) -> tuple[Deletio
     """Also whether these rows' residuals can be those of the fit."""
     basis, counts = post._basis, weights > 0
     rise, distance, has_x = locate(plane(post), X)
-    rise, variance = jnp.where(has_x, rise, 0), basis.level_root**2 + jnp.where(has_x, distance, 0)
+    variance = basis.level_root**2 + distance
     has_y = jnp.isfinite(y)
     residual = jnp.where(has_y, y, 0) - basis.level - rise
     root_weight, s = jnp.sqrt(jnp.where(counts, weights, 1)), jnp.where(post.ok, post.s, 1)
@@ -95,16 +95,14 @@ def delete(post: Posterior, X: Array, y: Array, weights: Array) -> tuple[Deletio
 def pulls(post: Posterior, X: Array) -> Float[Array, "n k"]:
     """`V x`, with each coefficient in units of its own `√V`."""
     directions = unit_factor(post) / norm(unit_factor(post))[:, None]
-    return _along((post, directions[:, 0], directions[:, post.intercept :]), X)
+    level, rest = directions[:, 0], directions[:, post.intercept :]
+    return _along(post._basis, level, rest, X)
 
 
-def _along(
-    directions: tuple[Posterior, Array, Float[Array, "r p"]], X: Array
-) -> Float[Array, "n r"]:
-    """Each row's product with `r` directions in the basis: their level's part, and the rest."""
-    post, level, rest = directions
-    slopes = matmul(rest, post._basis.root)
-    return (level * post._basis.level_root)[None] + matmul(centred(post._basis.centre, X), slopes.T)
+def _along(basis: Basis, level: Array, rest: Float[Array, "r p"], X: Array) -> Float[Array, "n r"]:
+    """Each row's product with `r` directions in the basis, split into level and rest."""
+    slopes = matmul(rest, basis.root)
+    return (level * basis.level_root)[None] + matmul(centred(basis.centre, X), slopes.T)
 
 
 def _from_other_rows(
@@ -117,7 +115,7 @@ def _from_other_rows(
     """
     basis, own_weight = post._basis, take(root_weight, at)
     placed = coordinates(plane(post), take(X, at))
-    hat = map_rows(_along, (post, basis.level_root[None], placed), X).T
+    hat = map_rows(lambda given, X: _along(*given, X), (basis, basis.level_root[None], placed), X).T
     hat *= root_weight[None] * own_weight[:, None]
     is_other = lax.iota(at.dtype, len(X))[None, :] != at[:, None]
     hat = jnp.where(is_other, hat, 0)

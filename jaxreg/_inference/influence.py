@@ -69,16 +69,17 @@ def leave_one_out(
     weights: ArrayLike | None = None,
     mask: ArrayLike | None = None,
 ) -> StudentT:
-    """Each `y` as predicted from all the other rows. Its `log_prob(y)` is the log score.
+    """Each `y` as predicted from all the other rows. `log_prob(y.T)` gives the log scores.
 
-    It is NaN for a row that is out, or without which the posterior would be improper.
+    It is NaN for a row that is out, or without which the posterior would be improper. If `y` is
+    `(n, m)`, as a frame of one column is, the result is `(m, n)`.
 
     >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
     >>> print(jaxreg.leave_one_out(jaxreg.fit(x, y), x, y).log_prob(y).sum().round(2))
     -6.91
     """
     rows = _on_own_data(_leave_one_out, as_posterior(post), as_data(X, y, weights, mask))
-    return StudentT._of(**rows | {"df": rows["df"][..., :1]})
+    return StudentT._of(**rows | {"df": rows["df"][..., :1]})  # one for all: tails are quicker
 
 
 def _influence(post: Posterior, row: Deletion, X: Array) -> Influence:
@@ -108,7 +109,7 @@ def _influence(post: Posterior, row: Deletion, X: Array) -> Influence:
     )
 
 
-def _leave_one_out(post: Posterior, row: Deletion, X: Array) -> dict[str, Array]:
+def _leave_one_out(post: Posterior, row: Deletion, _: Array) -> dict[str, Array]:
     df = post._basis.df
     valid = (row.s_ratio > 0) & (df > 1)
     spread = post.s / (row.root_weight * jnp.sqrt(row.slack))

@@ -24,6 +24,8 @@ MAX_JOINT_ROWS = 20_000
 def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = None) -> StudentT:
     """Each new observation: `T_df(x'β̂, s² (1/w + x'Vx))`, where `w` is its weight.
 
+    The columns of `X_new` are matched by position, even if they have names.
+
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(np.round(jaxreg.predict(post, [5]).interval(0.9), 2).ravel())
     [ 5.08 10.92]

@@ -16,6 +16,7 @@ from jaxreg._model.status import FitError, Status
 from jaxreg._numerics import rank
 from jaxreg._numerics.pytree import is_traced
 from jaxreg._numerics.tangents import solve_sums
+from jaxreg._table import listing
 
 USE_FLOAT64 = (
     "Turn float64 on, at the start of the program, and pass float64 data: "
@@ -39,7 +40,7 @@ def raise_if_failed(
     post: Posterior, data: Data | None = None, names: Sequence[str] | None = None
 ) -> None:
     """Raise for one concrete fit, or for a fault in the design that many responses share."""
-    if is_traced(post.status) or (data is None and post.status.ndim):
+    if is_traced(post) or (data is None and post.status.ndim):
         return
     codes = np.asarray(post.status)
     if not codes.ndim:
@@ -71,7 +72,7 @@ def explain(post: Posterior, data: Data | None = None, names: Sequence[str] | No
                 "jaxreg.Conjugate prior."
             )
         case Status.RANK_DEFICIENT:
-            return _dependent(post, labels) + (f" If float32 is the cause: {USE_FLOAT64}" * single)
+            return _dependent(post, labels, f" If float32 is the cause: {USE_FLOAT64}" * single)
         case Status.EXACT_FIT:
             return (
                 "The fit is exact: no residual is left to estimate the error variance from, so the "
@@ -100,21 +101,13 @@ def explain_rows(
         for name, bad in _non_finite_entries(data).items()
         if bad.any()
     ]
-    overflow = f" If they were finite but beyond 3e38: {USE_FLOAT64}" * rounding.is_single(data.X)
+    overflowed = rounding.is_single(data.X) and (np.isinf(data.X).any() or np.isinf(data.y).any())
+    overflow = f" If they were finite but beyond 3e38: {USE_FLOAT64}" * bool(overflowed)
     return (
         f"There is NaN or an infinity in {' and '.join(places)}. {_MEND_VALUES}{overflow}"
         if places
         else ""
     )
-
-
-def listing(items: Sequence[Any], noun: str = "", most: int = 5) -> str:
-    """For example 'rows 1, 2 and 5'."""
-    words = [str(item) for item in items[:most]]
-    if len(items) > most:
-        words.append(f"{len(items) - most:,} more")
-    text = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-    return f"{noun}{'s' * (len(items) > 1)} {text}" if noun else text
 
 
 def _labels(names: Sequence[str] | None, p: int) -> list[str]:
@@ -155,7 +148,7 @@ def _examine(post: Posterior) -> dict[str, Any]:
     }
 
 
-def _dependent(post: Posterior, labels: Sequence[str]) -> str:
+def _dependent(post: Posterior, labels: Sequence[str], if_rounded: str) -> str:
     found = jax.device_get(_examine(post))
     j = int(found["dependent"].argmax())
     mend = "strengthen the prior" if isinstance(post.prior, Conjugate) else "use a Conjugate prior"
@@ -165,6 +158,7 @@ def _dependent(post: Posterior, labels: Sequence[str]) -> str:
         return (
             f"Column {labels[j]} of X is constant, to within rounding, so it repeats the "
             "intercept. Drop it, or the intercept: intercept=False, or 0 + in a formula."
+            + if_rounded
         )
     shares = found["shares"][j, : j + 1]
     partners = shares[:j] > 1e-3 * shares.max()
@@ -172,7 +166,7 @@ def _dependent(post: Posterior, labels: Sequence[str]) -> str:
     return (
         f"Column {labels[j]} of X is, to within rounding, a linear function of {others}"
         f"{' and the intercept' * post.intercept}, so their coefficients cannot be told apart. "
-        f"Drop one of them, or {mend}."
+        f"Drop one of them, or {mend}.{if_rounded}"
     )
 
 

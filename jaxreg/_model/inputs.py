@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -145,12 +146,12 @@ def _as_mask(mask: Any) -> Any:
 
 
 def check_row_labels(**named: Any) -> None:
-    """Rows pair up by position. The same pandas labels in another order suggest otherwise."""
+    """Rows pair up by position, which pandas labels that differ call into doubt."""
     labelled = {name: value.index for name, value in named.items() if hasattr(value, "iloc")}
-    first, labels = next(iter(labelled.items()), ("", None))
-    for name, index in labelled.items():
-        if not index.equals(labels) and len(index) == len(labels) and index.isin(labels).all():  # type: ignore[arg-type]
+    for (first, labels), (name, index) in itertools.pairwise(labelled.items()):
+        if len(index) == len(labels) and not index.equals(labels):
             raise ValueError(
-                f"{first} and {name} have the same row labels in different orders. Match them by "
-                f"label with {name}.loc[{first}.index], or by position with {name}.to_numpy()."
+                f"{first} and {name} have different row labels, or the same in different orders. "
+                f"Match them by label with {first}.align({name}, join='inner', axis=0), or by "
+                f"position with .to_numpy()."
             )

@@ -67,6 +67,10 @@ def _checked(pieces: Iterable[Any], noun: str) -> Iterator[tuple[int, Data, Any]
         try:
             if not isinstance(piece, tuple | list) or not 2 <= len(piece) <= 4:
                 raise TypeError("Expected (X, y), (X, y, weights) or (X, y, weights, mask).")
+            if hasattr(piece[1], "columns") and np.ndim(piece[0]) == 0:
+                raise TypeError(
+                    "For groups, pass ((g[columns], g.y) for _, g in frame.groupby(key))."
+                )
             data, names = as_data(*piece), column_names(piece[0])
             if is_traced(data):
                 raise TypeError("It is traced. Under jit, use jaxreg.moments and jaxreg.merge.")

@@ -58,13 +58,15 @@ def map_responses(function: Callable[[Any, Array], T], shared: Any, Y: Array) ->
 def chunked_under_vmap(function: Callable[..., T], held: int) -> Callable[..., T]:
     """`function`, whose temporaries hold `held` numbers, such that `vmap` bounds their total."""
 
+    @jax.jit
     def all_mapped(*arguments: Any) -> T:
-        """Under `vmap` every result is mapped, as those of `_chunking` are. XLA removes this."""
-        never = jnp.stack([leaf.ravel()[:0].any() for leaf in jax.tree.leaves(arguments)]).any()
-        return jax.tree.map(lambda leaf: lax.select(never, leaf, leaf), traced_once(*arguments))
+        """Each result seems to depend on every argument, as in `_chunking`. XLA removes this."""
+        never = functools.reduce(
+            lax.bitwise_or, [a.ravel()[:0].any() for a in jax.tree.leaves(arguments)]
+        )
+        return jax.tree.map(lambda leaf: lax.select(never, leaf, leaf), function(*arguments))
 
-    traced_once = jax.jit(function)
-    return with_derivative_of(all_mapped, _chunking(traced_once, held))
+    return with_derivative_of(all_mapped, _chunking(all_mapped, held))
 
 
 def _chunking(function: Callable[..., T], held: int) -> Callable[..., T]:
@@ -83,7 +85,8 @@ def _chunking(function: Callable[..., T], held: int) -> Callable[..., T]:
             copied = sum(leaf.size for leaf in mapped) // max(count, 1)
             is_repaid = count * held > 5 * chunk_values() and copied < 16 * held
             size = max(1, 3 * chunk_values() // (held + copied)) if is_repaid else count
-            return map_chunks(jax.vmap(member, (None, 0)), arguments, mapped, size)
+            shared = _replaced(arguments, flags, [np.False_] * len(mapped))
+            return map_chunks(jax.vmap(member, (None, 0)), shared, mapped, size)
 
         results = _chunking(batch, held * count)(*arguments)
         return results, jax.tree.map(lambda _: True, results)
@@ -107,8 +110,10 @@ def _loop(function: Callable[[Any, Any], T], shared: Any, mapped: Any, size: int
 
         return jax.tree.map(place, results, chunk(shared, mapped, start)), None
 
-    shapes = chunk.eval_shape(shared, mapped, starts[0])
-    empty = jax.tree.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), shapes)
+    # Only the type of this first chunk is used. Inside `shard_map` that says where it varies.
+    empty = jax.tree.map(
+        lambda a: jnp.zeros_like(a, shape=(count, *a.shape[1:])), chunk(shared, mapped, starts[0])
+    )
     return lax.scan(step, empty, starts)[0]
 
 
@@ -130,7 +135,7 @@ def with_derivative_of(plain: Callable[..., T], quick: Callable[..., T]) -> Call
     return wrapped
 
 
-def _replaced(tree: T, flags: list[bool], new: list[Array]) -> T:
+def _replaced(tree: T, flags: list[bool], new: list[Any]) -> T:
     """With the flagged leaves taken from `new`, in order."""
     (leaves, structure), rest = jax.tree.flatten(tree), iter(new)
     pairs = zip(flags, leaves, strict=True)

@@ -68,7 +68,7 @@ def fused_products(rows: Rows, shift: Array) -> Array:
     blocks = len(parts[0].values[0])
     copies = lax.optimization_barrier(jnp.broadcast_to(shift[:, None, None], (size - 1, blocks, 1)))
     origin = jnp.unstack(copies if blocks > 1 else shift)
-    factors = [part.scaled(list(map(lax.sub, part.values, origin))) for part in parts]
+    factors = [part.factors(list(map(lax.sub, part.values, origin))) for part in parts]
     terms = [
         functools.reduce(lax.add, [lax.mul(z[i], z[j]) for z in factors])
         for i, j in zip(*np.tril_indices(size), strict=True)

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg._numerics.chunks import map_rows, with_derivative_of
+from jaxreg._numerics.devices import Spread
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.fused import largest, matmul, total
 from jaxreg._numerics.products import is_fused
+from jaxreg._numerics.pytree import zero_unless
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -32,7 +34,7 @@ class Plane(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Of each row. The first two mean nothing where it is not `complete`."""
+    """Of each row. The first two are zero where it is not `complete`."""
 
     rise: Float[Array, " r"]  # the fitted value, less that at the centre
     distance: Float[Array, " r"]  # squared, from the centre, in the basis
@@ -53,9 +55,11 @@ def coordinates(plane: Plane, X: Float[Array, "r p"]) -> Float[Array, "r p"]:
 
 def locate(plane: Plane, X: Float[Array, "r p"]) -> Position:
     r, p = X.shape
-    if r >= MANY_ROWS and p and is_fused(p, 1, is_large=True):
-        return with_derivative_of(matmul_position, fused_position)(plane, X)
-    return map_rows(matmul_position, plane, X)
+    if r >= MANY_ROWS and p and is_fused(p, 1, is_large=True) and not Spread(X).explicit:
+        rise, distance, complete = with_derivative_of(matmul_position, fused_position)(plane, X)
+    else:
+        rise, distance, complete = map_rows(matmul_position, plane, X)
+    return Position(*zero_unless(complete, (rise, distance)), complete)
 
 
 def matmul_position(plane: Plane, X: Array) -> Position:

@@ -98,7 +98,7 @@ def _fused_sums(rows: Rows, pilot: Pilot) -> Float[Array, "1 p+2"]:
         coarse = on_grid(x, spacing)
         leading, remainder = leading + (coarse - centre) * slope, remainder + (x - coarse) * slope
         centred.append(x - centre)
-    factors = columns.scaled([*centred, _residual(y, pilot.level[0], leading, remainder)])
+    factors = columns.factors([*centred, _residual(y, pilot.level[0], leading, remainder)])
     sums = reduce_each([lax.mul(factors[-1], z) for z in factors], lax.add, axis=1)
     raw = sum_leading(jnp.stack(sums).T)[None]
     return raw if rest is None else raw + _residual_sums(rest, pilot)

@@ -31,7 +31,10 @@ def take(array: Array, index: Int[Array, "..."] | np.ndarray) -> Array:
 
 @record
 class Rows:
-    """A design and `m` responses. Weights are absent, boolean, or numbers whose sign is ignored."""
+    """A design and `m` responses. Weights are absent, boolean, or numbers.
+
+    A negative weight fails the fit elsewhere. Here it only has to leave the sums finite.
+    """
 
     X: Float[Array, "n p"]
     Y: Float[Array, "n m"]
@@ -102,7 +105,7 @@ class Columns(NamedTuple):
     values: list[Float[Array, "blocks length"]]
     weights: Shaped[Array, "blocks length"] | None
 
-    def scaled(self, values: list[Array]) -> list[Array]:
+    def factors(self, values: list[Array]) -> list[Array]:
         """A one and `values`, times the root of each row's weight, which may hide a NaN."""
         values = [jnp.ones_like(self.values[-1]), *values]
         if self.weights is None:
@@ -173,9 +176,8 @@ def sum_blocks(
         prepared = lax.optimization_barrier(prepare(chunk))  # type: ignore[misc]
         return sum_leading(jax.vmap(total_of)(prepared.reshape(blocks, length, -1)))
 
-    if (
-        steps == 1
-    ):  # a reshape fuses with the gather that chose these rows; a second gather does not
+    if steps == 1:
+        # A reshape fuses with the gather that chose these rows. A second gather does not.
         padded = rows.padded(covered)
         if prepare:
             return of_prepared(padded)

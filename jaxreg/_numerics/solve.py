@@ -49,7 +49,10 @@ def _batch_solver(intercept: bool) -> Callable[[Rows], Solution]:
         (is_mapped,) = mapped
         pairs = zip(jax.tree.leaves(batch), jax.tree.leaves(is_mapped), strict=True)
         designs = max(leaf.shape[int(flag)] for leaf, flag in pairs)
-        if is_mapped.X or is_mapped.weights:
+        if not size:
+            one = jax.tree.map(lambda a, flag: jnp.zeros(a.shape[flag:], a.dtype), batch, is_mapped)
+            solved = jax.tree.map(lambda a: a[None][:0], solver(one))
+        elif is_mapped.X or is_mapped.weights:
 
             def fold(leaf: Array, flag: bool) -> Array:
                 if not flag and len(leaf) == 1:
@@ -112,6 +115,8 @@ def _solve_on_devices(batch: Rows, intercept: bool) -> Solution:
 
 
 def _solve_in_chunks(batch: Rows, intercept: bool) -> Solution:
+    """For responses that `vmap` or a derivative hands over all at once."""
+
     def of_responses(rows: Rows, Y: Array) -> Solution:
         return _swap_leading(solve_batch(dataclasses.replace(rows, Y=Y), intercept))
 

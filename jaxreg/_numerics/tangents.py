@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor, exact_factor
@@ -85,18 +85,23 @@ def _rows_rule(intercept: bool, primals: tuple, tangents: tuple) -> tuple[Soluti
 
     if rows.weighted and type(dw) is not SymbolicZero:
         dw = jnp.where(finite, rows.present(dw), 0)[:, None]
-        moved = matmul(centred.T, centred * dw)
-        d_weight, d_totals = moved[0, 0], d_totals + moved[0, 1:]
+        reweighted = matmul(centred.T, centred * dw)
+        d_weight, d_totals = reweighted[0, 0], d_totals + reweighted[0, 1:]
         modelled = centred if intercept else about(sums.mean.map(jnp.zeros_like))
         whitened = matmul(modelled[:, 1:], basis.T)
-        d_scatter, change = d_scatter + moved[1:, 1:], change + matmul(whitened.T, whitened * dw)
+        d_scatter, change = (
+            d_scatter + reweighted[1:, 1:],
+            change + matmul(whitened.T, whitened * dw),
+        )
 
     d_mean = d_totals / jnp.where(finite, sums.weight.value, 1)
     d_sums = Sums(
         Double.of(d_weight), Double.of(d_mean * sums.unit), Double.of(d_scatter), 0 * sums.unit
     )
     d_factor = _factor_tangent(factor, *zero_unless(sound, (change, d_mean)), intercept)
-    return solution, Solution(d_sums, d_factor, np.zeros((), jax.dtypes.float0))  # type: ignore[arg-type]
+    return solution, Solution(
+        d_sums, d_factor, zero_from_primal(solution.in_double_words, symbolic_zeros=True)
+    )
 
 
 @solve_sums.defjvp

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg._model.diagnosis import listing
 from jaxreg._model.inputs import MAX_PREDICTORS
 from jaxreg._numerics.arrays import as_numbers
+from jaxreg._table import listing
 from jaxreg.formula._frames import Kind, as_column, convert, kind_of, names_of, pd, select
-from jaxreg.formula._parsing import formulaic, normal, parse, variables
+from jaxreg.formula._parsing import advice_for, as_python_reads, formulaic, parse, variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Design:
     rows: Any  # the frame's own labels
     dropped: int
     columns: Any  # as the formula saw them
-    counts: np.ndarray  # which of the frame's rows these are
+    kept: np.ndarray  # which of the frame's rows these are
     response: str
     spec: Any
     kinds: dict[str, Kind]
@@ -36,7 +36,7 @@ class Design:
 
     @property
     def intercept(self) -> bool:
-        return any(term.degree == 0 for term in self.spec.terms)
+        return _has_intercept(self.spec)
 
     def beside_rows(self, column: Any) -> Any:
         """One of the formula's columns by name, or the rows that count of a column of the frame."""
@@ -51,7 +51,7 @@ class Design:
         ):
             return column.loc[self.rows]
         column = pd.Series(as_column(column))
-        return column[self.counts] if len(column) == len(self.counts) else column
+        return column[self.kept] if len(column) == len(self.kept) else column
 
     def encode(self, frame: Any) -> np.ndarray:
         """A row for each row given, of NaN where a value is missing."""
@@ -71,7 +71,7 @@ class Design:
                 raise TypeError(
                     f"Column {name!r} held {kind}s in the fit, but holds {found}s here."
                 )
-        matrix = self._evaluate(_converted(table, self.kinds))
+        matrix = self._evaluate(_converted(table, self.kinds), table.index)
         _check_finite(matrix, self.spec.column_names, table.index)
         X[complete] = matrix[:, self.intercept :]
         return X
@@ -79,23 +79,33 @@ class Design:
     @functools.cached_property
     def _depend_on_other_rows(self) -> list[str]:
         """Columns such as `x - x.mean()`, which would be encoded differently in a new frame."""
-        if all(f.eval_method.value != "python" for term in self.spec.terms for f in term.factors):
-            return []
-        some = np.linspace(0, len(self.X) - 1, min(9, max(len(self.X) // 2, 1))).astype(int)[::-1]
-        alone = self._evaluate(self.columns.iloc[some].reset_index(drop=True))[:, self.intercept :]
-        differs = np.abs(alone - self.X[some]).max(0) > 1e-9 * np.abs(self.X).max(0)
-        return [self.spec.column_names[j + self.intercept] for j in np.flatnonzero(differs)]
+        computed = [
+            at[0] - self.intercept
+            for term, at in self.spec.term_indices.items()
+            if any(factor.eval_method.value == "python" for factor in term.factors)
+        ]
+        # Alone, a row is its own mean, minimum and maximum. A column's two ends cannot both be.
+        ends = {int(end(self.X[:, j])): j for j in computed for end in (np.argmin, np.argmax)}
+        slack, names = 1e-9 * np.abs(self.X).max(0), self.spec.column_names[self.intercept :]
+        for row, j in ends.items():
+            try:
+                alone = self._evaluate(
+                    self.columns.iloc[[row]].reset_index(drop=True), self.rows[[row]]
+                )
+            except (ValueError, formulaic.errors.FormulaicError):
+                return [names[j]]
+            if (differs := ~(np.abs(alone[0, self.intercept :] - self.X[row]) <= slack)).any():
+                return [names[j] for j in np.flatnonzero(differs)]
+        return []
 
-    def _evaluate(self, table: Any) -> np.ndarray:
-        matrix, has_other_levels = _materialise(self.spec, table, context=self.context)
+    def _evaluate(self, table: Any, labels: Any) -> np.ndarray:
+        matrix, has_other_levels = _materialise(self.spec, table, labels, context=self.context)
         if not has_other_levels:
             return np.asarray(matrix, float)
         for factor, (_, state) in self.spec.encoder_state.items():
             if "categories" in state:
-                alone = formulaic.model_matrix(
-                    f"0 + {_quoted(factor, table)}", table, context=self.context
-                )
-                found = alone.model_spec.encoder_state[factor][1]["categories"]
+                encoded = _alone(factor, table, self.context).model_spec
+                found = encoded.encoder_state[factor][1]["categories"]
                 if unseen := [level for level in found if level not in state["categories"]]:
                     known = listing(list(map(repr, state["categories"])), most=10)
                     raise ValueError(
@@ -119,15 +129,15 @@ def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) ->
         else row_values(table[weights] if by_name else weights, table, "weights")
     )
     complete = table.notna().all(axis=1).to_numpy() & (w is None or ~np.isnan(w))
-    counts = complete & (w is None or w != 0)
-    if not counts.any():
+    kept = complete & (w is None or w != 0)
+    if not kept.any():
         empty = [repr(name) for name in table if len(table) and table[name].isna().all()]
         where = f" Every value is missing in {listing(empty, 'column')}." if empty else ""
         raise ValueError(
             f"No row is left once those with missing values or zero weight are dropped.{where}"
         )
-    if not counts.all():
-        table, w = table[counts], None if w is None else w[counts]
+    if not kept.all():
+        table, w = table[kept], None if w is None else w[kept]
     if w is not None and not (valid := (w > 0) & (w < np.inf)).all():
         rows = listing(table.index[~valid].tolist(), "row")
         raise ValueError(f"Weights must be finite and not negative, unlike those of {rows}.")
@@ -142,8 +152,9 @@ def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) ->
                 f"Column {name!r} has {columns[name].nunique():,} levels, and the limit is "
                 f"{MAX_PREDICTORS:,} coefficients. Leave it out if it only identifies rows."
             )
+    _check_context(formula, context, available)
     (left, right), has_other_levels = _materialise(
-        parsed, columns, context=context, output="numpy", na_action="raise"
+        parsed, columns, table.index, context=context, output="numpy", na_action="raise"
     )
     if has_other_levels:
         raise ValueError("A factor has levels that its levels= leaves out. Drop those rows first.")
@@ -155,13 +166,13 @@ def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) ->
     if single := [str(term) for term, indices in spec.term_indices.items() if not indices]:
         raise ValueError(f"There is only one level in {listing(single, 'term')}. Leave it out.")
     return Design(
-        X=matrix[:, any(term.degree == 0 for term in spec.terms) :],
+        X=matrix[:, _has_intercept(spec) :],
         y=y[:, 0],
         weights=w,
         rows=table.index,
         dropped=int((~complete).sum()),
         columns=columns,
-        counts=counts,
+        kept=kept,
         response=left.model_spec.column_names[0],
         spec=spec,
         kinds={name: kinds[name] for name in predictors},
@@ -183,16 +194,33 @@ def row_values(values: Any, table: Any, name: str) -> np.ndarray:
     return numbers
 
 
-def _materialise(spec: Any, table: Any, **options: Any) -> tuple[Any, bool]:
+def _has_intercept(spec: Any) -> bool:
+    return any(term.degree == 0 for term in spec.terms)
+
+
+def _check_context(formula: str, context: Mapping[str, Any], columns: set[str]) -> None:
+    for name in {*re.findall(r"\w+", formula)} & {*context} - columns:
+        if isinstance(context[name], pd.Series):
+            raise TypeError(
+                f"context[{name!r}] is a series, whose rows could be mismatched. Make it a column "
+                "of the frame, or pass .to_dict() if it is a table to look values up in."
+            )
+
+
+def _materialise(spec: Any, table: Any, labels: Any, **options: Any) -> tuple[Any, bool]:
     """And whether formulaic took an unknown level for the baseline, of which it only warns."""
     with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
         warnings.simplefilter("always")
         try:
             matrix = spec.get_model_matrix(table, **options)
+        except formulaic.errors.FactorEvaluationError as error:
+            raise type(error)(f"{error}{advice_for(str(error))}") from None
         except ValueError as error:
             if factor := re.search(r"nulls in `(.*)`: `.* contains null values", str(error)):
+                defined = _alone(factor[1], table, options["context"]).index
+                rows = listing(labels.delete(defined).tolist(), "row")
                 raise ValueError(
-                    f"{factor[1]!r} is infinite or undefined in some rows. Mend or drop them."
+                    f"{factor[1]!r} is undefined in {rows}. Mend or drop those rows."
                 ) from None
             raise
     return matrix, any(w.category is formulaic.errors.DataMismatchWarning for w in caught)
@@ -203,7 +231,7 @@ def _converted(table: Any, kinds: Mapping[str, Kind]) -> Any:
     for name, values in columns.items():
         if kinds[name] == "number":
             _check_finite(values[:, None], [name], table.index)
-    columns = {normal(name): values for name, values in columns.items()} | columns
+    columns = {as_python_reads(name): values for name, values in columns.items()} | columns
     return pd.DataFrame(columns, index=pd.RangeIndex(len(table)), copy=False)
 
 
@@ -217,5 +245,7 @@ def _check_finite(matrix: np.ndarray, names: Any, labels: Any) -> None:
         )
 
 
-def _quoted(factor: str, table: Any) -> str:
-    return f"`{factor}`" if factor in table else f"{{{factor}}}"
+def _alone(factor: str, table: Any, context: Mapping[str, Any]) -> Any:
+    """One factor, encoded afresh, in the rows where it is defined."""
+    quoted = f"`{factor}`" if factor in table else f"{{{factor}}}"
+    return formulaic.model_matrix(f"0 + {quoted}", table, context=context)

@@ -70,9 +70,6 @@ class Fit(Tabular):
     def table(self) -> Table:
         return self.summary()
 
-    def __repr__(self) -> str:
-        return repr(self.table())
-
     def anova(self) -> Table:
         """The sequential analysis of variance, by term."""
         return jaxreg.anova(self.posterior, terms=list(self.terms.values())).table(list(self.terms))
@@ -182,10 +179,10 @@ def compare(first: Fit, second: Fit) -> FTest:
     a, b = small.design, large.design
     if not a.rows.equals(b.rows):
         differing = sorted({*a.kinds} ^ {*b.kinds})
+        gaps = f", without the rows that have missing values in {differing}" * bool(differing)
         raise ValueError(
             f"The fits are on different rows ({len(a.rows):,} and {len(b.rows):,}), or in "
-            "different orders. Fit both to one frame, without the rows that have missing values "
-            f"in {differing}."
+            f"different orders. Fit both to one frame{gaps}."
         )
     if not (np.array_equal(a.y, b.y) and np.array_equal(a.weights, b.weights)):  # type: ignore[arg-type]
         raise ValueError("The fits must have the same response and weights.")

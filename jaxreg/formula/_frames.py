@@ -59,7 +59,11 @@ def select(frame: Any, wanted: Iterable[str]) -> Any:
 def nearest(name: str, available: Iterable[str]) -> str:
     by_case = {option.casefold(): option for option in available}
     close = difflib.get_close_matches(name.casefold(), by_case, n=1, cutoff=0.5)
-    return f" Did you mean {by_case[close[0]]!r}?" if close else ""
+    if not close:
+        return ""
+    meant = by_case[close[0]]
+    quoting = f" Inside a call, write `{meant}`." * meant.startswith(f"{name}.")
+    return f" Did you mean {meant!r}?{quoting}"
 
 
 def kind_of(column: Any, name: str, as_levels: bool = False) -> Kind:

@@ -14,6 +14,24 @@ from jaxreg._optional import optional
 formulaic = optional("formulaic", "formula")
 
 
+_HABITS_FROM_R = {
+    "^": "x**2",
+    "factor(": "C(g)",
+    "relevel(": "C(g, contr.treatment(base='b'))",
+    "offset(": "I(y - known) ~ x",
+    "ns(": "cr(x, df=3, constraints='center')",
+}
+
+
+def advice_for(complaint: str) -> str:
+    found = [
+        f"For R's {old.strip('(')}, write {new}."
+        for old, new in _HABITS_FROM_R.items()
+        if old in complaint
+    ]
+    return "".join(f" {advice}" for advice in found)
+
+
 def parse(formula: str, available: list[str]) -> Any:
     example = 'as in "y ~ x + g"'
     if not isinstance(formula, str):
@@ -36,15 +54,15 @@ def _readable_by_python(quoted: re.Match[str]) -> str:
     """Inside a call, formulaic makes a name an identifier, in which Python would change µ or ²."""
     before = re.sub(r"`[^`]*`", "", quoted.string[: quoted.start()])
     in_call = sum(map(before.count, "({")) > sum(map(before.count, ")}"))
-    return normal(quoted[0]) if in_call else quoted[0]
+    return as_python_reads(quoted[0]) if in_call else quoted[0]
 
 
-def normal(name: str) -> str:
+def as_python_reads(name: str) -> str:
     return unicodedata.normalize("NFKC", name)
 
 
 def variables(side: Any, available: set[str], context: Mapping[str, Any]) -> dict[str, bool]:
-    """The columns that one side reads, each with whether every use of it is inside `C()`.
+    """The columns that one side reads, each with whether every use of it is as a factor or a date.
 
     formulaic's own list leaves out those inside splines and other stateful transforms.
     """
@@ -74,6 +92,6 @@ def variables(side: Any, available: set[str], context: Mapping[str, Any]) -> dic
             known = {*formulaic.transforms.TRANSFORMS, *context, *dir(builtins)} - available
             as_levels = factor.expr.startswith("C(") or ".dt." in factor.expr
             uses += [(name, as_levels) for name in names if name not in known]
-    spelt = {normal(name): name for name in available} | {name: name for name in available}
+    spelt = {as_python_reads(name): name for name in available} | {name: name for name in available}
     uses = [(spelt.get(name, name), asked) for name, asked in uses]
     return {name: all(asked for other, asked in uses if other == name) for name, _ in uses}

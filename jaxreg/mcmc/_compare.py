@@ -16,10 +16,10 @@ from scipy.linalg import solve_triangular
 from jaxreg._distributions.gamma import Gamma
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
-from jaxreg._model.diagnosis import listing, raise_unless_ok
+from jaxreg._model.diagnosis import raise_unless_ok
 from jaxreg._model.inputs import coefficient_names
 from jaxreg._model.posterior import Posterior, as_single
-from jaxreg._table import Table, Tabular, long_form
+from jaxreg._table import Table, Tabular, listing, long_form
 from jaxreg.mcmc._draws import as_chains
 
 FALSE_ALARM_RATE = 0.01
@@ -79,9 +79,6 @@ class Report(Tabular):
         quantity = np.array(self.quantities, object)[columns.pop("member")]
         title = f"Closed form against {self.draws['phi'].size:,} draws: {self.verdict}"
         return Table(title, {"quantity": quantity} | columns, self._advice(), {"z": -1})
-
-    def __repr__(self) -> str:
-        return repr(self.table())
 
     def _advice(self) -> list[str]:
         def named(flags: np.ndarray) -> str:

@@ -28,15 +28,21 @@ from jaxreg.plot._canvas import (
 def line(fit: Any, x: Any = None, y: Any = None, *, level: float = 0.95, ax: Axes = None) -> Axes:
     """The data, the fitted line, and the bands for the line and for a new observation of weight 1.
 
-    A posterior needs its `x` and `y`. A formula may be any function of one numeric column.
+    A posterior needs its `x` and `y`. A formula may be any function of one column of
+    numbers or dates.
     """
     post = named(fit)[0]
     if hasattr(fit, "design"):
-        if list(fit.design.kinds.values()) != ["number"]:
-            raise ValueError("line needs a formula in one numeric column. Try plot.forest.")
+        kinds = list(fit.design.kinds.values())
+        if kinds not in (["number"], ["date"]):
+            raise ValueError(
+                "line needs a formula in one column of numbers or dates. Try plot.forest."
+            )
         (name,), response = fit.design.kinds, fit.design.response
         x, y = fit.design.columns[name].to_numpy(), fit.design.y
         grid = np.linspace(x.min(), x.max(), 200)
+        if kinds == ["date"]:
+            x, grid = ((days * 86_400e6).astype("datetime64[us]") for days in (x, grid))
         X = fit.design.encode({name: grid})
     else:
         if post._p != 1 or x is None or y is None:

@@ -85,10 +85,8 @@ class Program:
 
         running = launch(0)
         for start in range(0, self.replicates, stride):
-            done, running = (
-                running,
-                launch(start + stride),
-            )  # the host reads one while the next runs
+            # The host reads one block while the next runs.
+            done, running = running, launch(start + stride)
             tallies, outcomes = jax.tree.map(
                 lambda leaf: np.asarray(leaf.addressable_data(0)), done
             )

@@ -84,9 +84,7 @@ class Protocol:
     def outcome(self, index: Array, condition: Mapping[str, Any]) -> Outcome:
         made = self.replicate(index, condition)
         data, truth = self.data(made)
-        data = jax.lax.optimization_barrier(
-            data
-        )  # or XLA would draw each number again for each use
+        data = jax.lax.optimization_barrier(data)  # or XLA draws each number again for each use
         post = fit_data(data, self.prior, self.intercept)
         lower, upper = post.interval(self.level)
         # Replicates' indices stay below 2³¹, so this stream of keys is apart from theirs.

@@ -42,6 +42,11 @@ def run(key: PRNGKeyArray, generate: Callable[..., Any], replicates: int, **opti
     >>> print(study.coverage.value.round(2))
     [0.95 0.95]
     """
+    if unknown := set(options) - set(grid.__kwdefaults__ or ()):
+        raise TypeError(
+            f"run has no option {unknown.pop()!r}. To give generate an argument, use "
+            "functools.partial, or simulation.grid."
+        )
     return grid(key, generate, replicates, None, **options)
 
 
@@ -100,35 +105,19 @@ def grid(
         raise ValueError("Every condition must have the same coefficients and statistics.")
     labels = coefficient_names(names, len(layout.coef) - intercept, intercept)
 
-    numbers = sum(leaf.size for leaf in jax.tree.leaves(layout[1:]))
-    # One assignment a block, so that an interrupt leaves the tally and the results in step.
-    done = [(Tally.empty(numbers), 0) for _ in cells]
-    kept: list[list[Any]] = [[] for _ in cells]
-    interrupted = False
-    quiet = not progress or jax.process_index() > 0
-    with tqdm(total=replicates * len(cells), delay=2, unit_scale=True, disable=quiet) as bar:
-        try:
-            for i, cell in enumerate(cells):
-                for blocks, outcomes, count in programs[signature(cell)].blocks(cell):
-                    kept[i] += [outcomes] * keep
-                    done[i] = functools.reduce(Tally.add, blocks, done[i][0]), len(kept[i])
-                    bar.update(count)
-        except KeyboardInterrupt:
-            interrupted = True
+    each = [programs[signature(cell)] for cell in cells]
+    tallies, kept, interrupted = _work_through(each, cells, progress)
 
     def stack(*arrays: Any) -> Any:
         return arrays[0] if conditions is None else np.stack(arrays)
 
-    tallies = [tally for tally, _ in done]
     with np.errstate(all="ignore"):  # a condition with no successes gives NaN
         measured = jax.tree.map(
             stack, *(estimates(_by_outcome(t.moments(), layout)) for t in tallies)
         )
     counts, firsts = jax.tree.map(stack, *((tally.counts, tally.firsts) for tally in tallies))
     length = int(counts.sum(-1).max())
-    joined = (
-        _joined(parts[:size], layout, length) for parts, (_, size) in zip(kept, done, strict=True)
-    )
+    joined = (_joined(parts, layout, length) for parts in kept)
     study = Study(
         **measured,
         **failures(counts, firsts),
@@ -149,6 +138,29 @@ def grid(
             "jax.random."
         )
     return study
+
+
+def _work_through(
+    programs: list[Program], cells: list[dict[str, Any]], progress: bool
+) -> tuple[list[Tally], list[list[Outcome]], bool]:
+    """Each condition's tally and any outcomes that are kept, and whether an interrupt came."""
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(programs[0].layout[1:]))
+    # One assignment a block, so that an interrupt leaves the tally and the results in step.
+    done = [(Tally.empty(numbers), 0) for _ in cells]
+    kept: list[list[Outcome]] = [[] for _ in cells]
+    interrupted, quiet = False, not progress or jax.process_index() > 0
+    total = sum(program.replicates for program in programs)
+    with tqdm(total=total, delay=2, unit_scale=True, disable=quiet) as bar:
+        try:
+            for i, (program, cell) in enumerate(zip(programs, cells, strict=True)):
+                for blocks, outcomes, count in program.blocks(cell):
+                    kept[i] += [] if outcomes is None else [outcomes]
+                    done[i] = functools.reduce(Tally.add, blocks, done[i][0]), len(kept[i])
+                    bar.update(count)
+        except KeyboardInterrupt:
+            interrupted = True
+    counted = [parts[:size] for parts, (_, size) in zip(kept, done, strict=True)]
+    return [tally for tally, _ in done], counted, interrupted
 
 
 def _combinations(conditions: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:

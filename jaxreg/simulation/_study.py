@@ -84,11 +84,8 @@ class Study(Tabular):
             failed = sum(int(self._at(count, i)) for count in self.failures.values())
             for measure, estimate in [*estimates.items(), *self.statistics.items()]:
                 value, mcse = (self._at(array, i) for array in estimate)
-                terms = (
-                    self.names
-                    if value.shape == (len(self.names),)
-                    else [",".join(map(str, at)) for at in np.ndindex(value.shape)]
-                )
+                places = [",".join(map(str, at)) for at in np.ndindex(value.shape)]
+                terms = self.names if estimates.get(measure) is estimate else places
                 rows += [
                     (*condition.values(), measure, *row, failed)
                     for row in zip(terms, value.ravel(), mcse.ravel(), strict=True)
@@ -98,9 +95,6 @@ class Study(Tabular):
         each = f" in each of {len(self.conditions)} conditions" * np.ndim(self.replicates)
         title = f"{np.max(self.replicates):,} replicates{each}, {100 * self.level:g}% intervals"
         return Table(title, columns, self._notes(), {"mcse": 2})
-
-    def __repr__(self) -> str:
-        return repr(self.table())
 
     def why(self, status: Status) -> str:
         """The reason that the first replicate with this status failed."""

@@ -80,3 +80,9 @@ def test_failed_members_leave_a_shared_gradient_alone():
     assert_allclose(jax.grad(score)(1.5, finite), jax.grad(score)(1.5, designs[:1]))
     gradient = jax.grad(lambda y: jnp.nansum(jax.vmap(jaxreg.fit, (0, None))(designs, y).t))(y)
     assert_allclose(gradient, jax.grad(lambda y: jaxreg.fit(X, y).t.sum())(y))
+
+
+def test_a_failed_fit_has_a_zero_gradient_and_does_not_raise_outside_jit():
+    value, gradient = jax.value_and_grad(lambda y: jaxreg.fit(X[:, [0, 0]], y).log_marginal)(y)
+    assert value == -np.inf
+    assert (gradient == 0).all()

@@ -106,6 +106,20 @@ def test_a_batch_of_fits_and_their_answers_run_inside_shard_map():
     jax.tree.map(assert_allclose, jax.jit(mapped)(*batch), jax.vmap(answers)(*batch))
 
 
+def test_gradients_pass_through_shard_map_when_only_some_arguments_vary():
+    def evidence(g, y):
+        return jax.vmap(lambda g: jaxreg.fit(X[::100], y, prior=jaxreg.GPrior(g)).log_marginal)(g)
+
+    mapped = jax.shard_map(
+        evidence, mesh=mesh_of(AxisType.Auto), in_specs=(P("rows"), P()), out_specs=P("rows")
+    )
+    got, want = (
+        jax.jit(jax.grad(lambda *at, f=f: f(*at).sum(), (0, 1)))(np.arange(1.0, 9), y[::100])
+        for f in (mapped, evidence)
+    )
+    jax.tree.map(assert_allclose, got, want)
+
+
 WORKER = """
 import sys, jax, numpy as np, jaxreg
 from jax.sharding import NamedSharding, PartitionSpec

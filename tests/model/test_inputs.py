@@ -78,3 +78,11 @@ def test_every_mark_of_a_missing_value_is_found(missing):
 def test_a_mistake_is_named(arguments, words):
     with pytest.raises((TypeError, ValueError), match=words):
         jaxreg.fit(**{"X": X, "y": y} | arguments)
+
+
+def test_rows_dropped_from_x_and_y_separately_are_not_paired_by_position():
+    frame = pd.DataFrame({"x": [1.0, np.nan, 3, 4, 6], "y": [1.0, 2, 4, np.nan, 5]})
+    x, y = frame.x.dropna(), frame.y.dropna()
+    with pytest.raises(ValueError, match="different row labels"):
+        jaxreg.fit(x, y)
+    assert jaxreg.fit(*x.align(y, join="inner", axis=0)).moments.count == 3

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from oracle import awkward_regression, dataset, exact_fit, regression, relative_error
+from oracle import awkward_regression, dataset, design, exact_fit, regression, relative_error
 
 import jaxreg
 from jaxreg import Status
@@ -133,3 +133,16 @@ def test_many_responses_are_each_as_accurate_as_one():
     for i in (0, 299, 300, 15_000, -2, -1):
         post = jax.tree.map(lambda a, i=i: a[i], posts)
         assert relative_error(post, exact_fit(X, Y[:, i])) < (1e-8 if i == -1 else 1e-12)
+
+
+def test_beyond_a_condition_of_1e8_it_has_at_least_the_digits_of_qr():
+    rng = np.random.default_rng(0)
+    for condition in (1e9, 1e11, 1e13):
+        turn = np.linalg.qr(rng.normal(size=(3, 3)))[0]
+        X, y = rng.normal(size=(30, 3)) * [1, 1e-3, 1 / condition] @ turn, rng.normal(size=30)
+        exact, (Q, R) = exact_fit(X, y), np.linalg.qr(design(X))
+        own, theirs = (
+            np.abs((coef - exact.coef) / exact.se).max()
+            for coef in (jaxreg.fit(X, y).coef, np.linalg.solve(R, Q.T @ y))
+        )
+        assert own < theirs

@@ -79,3 +79,22 @@ def test_answers_for_many_rows_and_their_gradients_match_the_formulas():
     assert_allclose(
         gradient, np.where(np.arange(len(X))[:, None] == 5, 0, np.asarray(post.coef)[1:])
     )
+    by_weight = jax.grad(lambda w: jnp.nansum(jaxreg.predict(post, X, weights=w).scale ** 2))(1.0)
+    assert_allclose(by_weight, -(len(X) - 1) * post.s**2)
+
+
+def test_chunks_work_inside_shard_map(tiny_chunks):
+    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    def scaled(X):
+        return chunks.map_rows(jnp.multiply, 3.0, X)
+
+    X = RNG.normal(size=(44, 1))
+    assert_allclose(jax.jit(scaled)(X), 3 * X)
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (None, 0)])
+def test_an_empty_batch_gives_empty_results(axes):
+    X = np.ones((9, 2) if axes[0] is None else (0, 9, 2))
+    assert jax.vmap(jaxreg.fit, axes)(X, np.ones((0, 9))).se.shape == (0, 3)
