@@ -192,7 +192,8 @@ def _merge(a: Moments, b: Moments) -> Moments:
 
 def merge_pair(a: Moments, b: Moments) -> Moments:
     count, sums = a._count + b._count, combine(a._sums, b._sums)
-    share = lax.stop_gradient(b.count / jnp.where(count.high > 0, count.high, 1))
+    weight = sums.weight.high
+    share = lax.stop_gradient(b._sums.weight.high / jnp.where(weight > 0, weight, 1))
     faults = {
         fault: (a._fault == fault) | (b._fault == fault)
         for fault in (Status.NON_FINITE, Status.NEGATIVE_WEIGHT)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 STANDARD_ERRORS = 0.05
 BLUR = 0.02  # of a column's remainder after the others
 EXACT_FIT_SPREAD = 1000
+WHOLE_NUMBERS = 2**17  # above this, rounding too often lands on one by chance
 
 
 def is_single(array: Array) -> bool:
@@ -34,7 +35,7 @@ def tie_rate(rows: Rows) -> Float[Array, " p+1"]:
     """For each column, an estimate from above of the chance that two rows were rounded alike.
 
     Distinct values round independently, so their errors average out. Repeats of a value do not.
-    Whole numbers are not rounded at all.
+    A heavy row is like many repeats, and whole numbers are not rounded at all.
     """
     n, p = rows.X.shape
     if n <= 128 or not is_single(rows.X):
@@ -45,7 +46,7 @@ def tie_rate(rows: Rows) -> Float[Array, " p+1"]:
     )
     Z = jnp.concatenate([some.X.T, some.Y.T])
     counts = some.present(jnp.ones(size, Z.dtype))
-    inexact = jnp.where((jnp.round(Z) != Z) | (jnp.abs(Z) > 2**24), counts[None, :], 0)
+    inexact = jnp.where((jnp.round(Z) != Z) | (jnp.abs(Z) > WHOLE_NUMBERS), counts[None, :], 0)
     # Each value meets those up to half way round the sample, and so every pair meets once.
     values = jnp.where(inexact > 0, Z, jnp.nan)
     twice = jnp.concatenate([values, values], axis=1)
@@ -53,7 +54,13 @@ def tie_rate(rows: Rows) -> Float[Array, " p+1"]:
     ties = total(lax.optimization_barrier(2 * sum(meets) - meets[-1]))
     seen, rounded = total(counts), total(inexact)
     unseen = jnp.where((rounded > 0) | (seen < size / 4), 2, 0).astype(Z.dtype)
-    return jnp.minimum((ties + unseen) / jnp.maximum(seen * (seen - 1), 1), 1)
+    rate = (ties + unseen) / jnp.maximum(seen * (seen - 1), 1)
+    if rows.weighted:
+        weights = rows.precisions()
+        rate += jnp.where(
+            rate > 0, weights.max() / jnp.maximum(weights.sum(), jnp.finfo(Z.dtype).tiny), 0
+        )
+    return jnp.minimum(rate, 1)
 
 
 def roundings(sums: Sums, unit: Array) -> Float[Array, " p+1"]:

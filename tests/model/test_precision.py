@@ -146,3 +146,21 @@ def test_beyond_a_condition_of_1e8_it_has_at_least_the_digits_of_qr():
             for coef in (jaxreg.fit(X, y).coef, np.linalg.solve(R, Q.T @ y))
         )
         assert own < theirs
+
+
+@pytest.mark.parametrize("case", ["a few heavy rows", "values that round to whole numbers"])
+def test_float32_does_not_count_on_rounding_errors_that_cannot_average_out(float32, case):
+    rng = np.random.default_rng(0)
+    z, weights = rng.normal(size=(300, 400)), np.ones(400)
+    if case == "a few heavy rows":
+        x, weights[:4] = 1000 + z, 1e4
+    else:
+        x = 9e6 + rng.random((300, 1)) + (z > 0) * rng.uniform(200, 400, (300, 1))
+    signal = (x - x.mean()) / x.std() * np.geomspace(1, 3000, 300)[:, None]
+    y = signal + rng.normal(size=x.shape) / np.sqrt(weights)
+    posts = jax.vmap(lambda x, y: jaxreg.fit(x, y, weights=weights))(x, y)
+    passed = np.flatnonzero(posts.ok)
+    for i in passed:
+        slope = np.polyfit(x[i] - x.mean(), y[i], 1, w=np.sqrt(weights))[0]
+        assert abs(posts.coef[i, 1] - slope) < 0.05 * posts.se[i, 1]
+    assert len(passed) or case != "a few heavy rows"
