@@ -12,6 +12,7 @@ from jaxreg._model.posterior import Basis, Posterior, plane, unit_factor
 from jaxreg._model.priors import Reference
 from jaxreg._numerics import guard
 from jaxreg._numerics.chunks import map_rows
+from jaxreg._numerics.elementwise import anywhere
 from jaxreg._numerics.fused import matmul, total
 from jaxreg._numerics.projection import centred, coordinates, locate
 from jaxreg._numerics.rows import BLOCK_ROWS, take
@@ -70,7 +71,7 @@ def delete(post: Posterior, X: Array, y: Array, weights: Array) -> tuple[Deletio
                 for old, new in zip((slack, e, left), better, strict=True)
             )
 
-        slack, e, left = lax.cond((dominance > 0.9).any(), mended, lambda: (slack, e, left))
+        slack, e, left = lax.cond(anywhere(dominance > 0.9), mended, lambda: (slack, e, left))
 
     removable = post.ok & counts & (slack > 0)
     has_rest, slack = removable & (left > 0), jnp.where(removable, slack, 1)
@@ -115,7 +116,8 @@ def _from_other_rows(
     """
     basis, own_weight = post._basis, take(root_weight, at)
     placed = coordinates(plane(post), take(X, at))
-    hat = map_rows(lambda given, X: _along(*given, X), (basis, basis.level_root[None], placed), X).T
+    given = basis, basis.level_root[None], placed
+    hat = map_rows(lambda given, X: _along(given[0], given[1], given[2], X), given, X).T
     hat *= root_weight[None] * own_weight[:, None]
     is_other = lax.iota(at.dtype, len(X))[None, :] != at[:, None]
     hat = jnp.where(is_other, hat, 0)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 
 from jaxreg._model.batch import each_member
 from jaxreg._model.diagnosis import raise_if_failed
@@ -13,7 +15,11 @@ from jaxreg._model.inputs import Data, as_data, as_flag, column_names
 from jaxreg._model.moments import Moments, as_moments, each_response, reduce_rows
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, Reference, as_prior
+from jaxreg._model.status import Status
 from jaxreg._model.update import update
+from jaxreg._numerics.devices import is_spread
+from jaxreg._numerics.methods import LARGE_WORK, solve_if_easy
+from jaxreg._numerics.pytree import is_traced
 
 if TYPE_CHECKING:
     from jaxtyping import ArrayLike
@@ -48,9 +54,7 @@ def fit(
     Posterior(coef=[-0.5, 1.7], se=[0.7746, 0.28284], s=0.63246, df=2, status=OK)
     """
     data = as_data(X, y, weights, mask)
-    post = fit_data(data, as_prior(prior), as_flag(intercept, "intercept"))
-    raise_if_failed(post, data, column_names(X))
-    return post
+    return fit_or_raise(data, as_prior(prior), as_flag(intercept, "intercept"), column_names(X))
 
 
 def posterior(moments: Moments, prior: Prior = REFERENCE, *, intercept: bool = True) -> Posterior:
@@ -64,6 +68,31 @@ def posterior(moments: Moments, prior: Prior = REFERENCE, *, intercept: bool = T
     post = update_batch(moments, as_prior(prior), as_flag(intercept, "intercept"))
     raise_if_failed(post)
     return post
+
+
+def fit_or_raise(
+    data: Data, prior: Prior, intercept: bool, names: Sequence[str] | None
+) -> Posterior:
+    """`fit`, of checked arguments.
+
+    The methods for hard data take most of the time to compile, so a plain call tries without them.
+    """
+    n, p = data.X.shape
+    is_modest = data.y.ndim == 1 and 0 < p + intercept < n and n * (p + 1) ** 2 < LARGE_WORK
+    if is_modest and not is_traced((data, prior)) and not is_spread(data):
+        with jax.debug_nans(False), jax.debug_infs(False):  # failing here says nothing of the data
+            post = _fit_if_easy(data, prior, intercept)
+        if not is_traced(post.status) and np.asarray(post.status) == Status.OK.value:
+            return post
+    post = fit_data(data, prior, intercept)
+    raise_if_failed(post, data, names)
+    return post
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _fit_if_easy(data: Data, prior: Prior, intercept: bool) -> Posterior:
+    moments, factor = reduce_rows(data, intercept, solve_if_easy)
+    return update(moments, prior, intercept, factor)
 
 
 @functools.partial(jax.jit, static_argnums=2)

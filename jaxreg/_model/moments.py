@@ -22,6 +22,7 @@ from jaxreg._numerics.devices import fold, from_all, whatever_the_sharding
 from jaxreg._numerics.double import Double
 from jaxreg._numerics.factor import Factor
 from jaxreg._numerics.fused import reduce_each
+from jaxreg._numerics.methods import Solution
 from jaxreg._numerics.pytree import choose, record, show
 from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.sums import Sums, combine
@@ -158,13 +159,15 @@ def each_response(function: Callable[[Data, Any], T], data: Data, shared: Any = 
     return whatever_the_sharding(of_all, data, shared)
 
 
-def reduce_rows(data: Data, intercept: bool) -> tuple[Moments, Factor]:
+def reduce_rows(
+    data: Data, intercept: bool, solve: Callable[..., Solution] = solve_rows
+) -> tuple[Moments, Factor]:
     """The moments of one response, and the least-squares solution that vouched for them."""
     X, y, weights = data.X, data.y, data.row_weights()
     if not len(X):
         X, y, weights = jnp.pad(X, ((0, 1), (0, 0))), jnp.pad(y, (0, 1)), jnp.zeros(1, bool)
     count, negative, log_weights = _tally_weights(weights, X)
-    solution = solve_rows(intercept, X, y, weights)
+    solution = solve(intercept, X, y, weights)
     finite = solution.sums.is_finite()
     reduced = Moments(
         _count=_in_two_words(count, X.dtype),

@@ -15,7 +15,7 @@ from jaxreg._model.priors import Marginal, Prior
 from jaxreg._model.status import Status, first_fault
 from jaxreg._numerics import guard, rank
 from jaxreg._numerics.factor import Factor, variances
-from jaxreg._numerics.fused import largest, total
+from jaxreg._numerics.fused import joined, largest, total
 from jaxreg._numerics.pytree import choose
 from jaxreg._numerics.rows import BLOCK_ROWS
 from jaxreg._numerics.sums import Sums
@@ -84,8 +84,8 @@ def _estimates(
     coef = factor.slopes * (unit[-1] / unit[:-1])
     se = spread * jnp.sqrt(slope_variances) * (unit[-1] / unit[:-1])
     if intercept:
-        coef = jnp.append(factor.intercept * unit[-1], coef)
-        se = jnp.append(spread * jnp.sqrt(intercept_variance) * unit[-1], se)
+        coef = joined(factor.intercept * unit[-1:], coef)
+        se = joined(spread * jnp.sqrt(intercept_variance) * unit[-1:], se)
     return coef, se, spread * unit[-1]
 
 

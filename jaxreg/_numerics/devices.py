@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -50,6 +50,11 @@ class Spread:
     def padded(self, array: jax.Array, axis: int) -> jax.Array:
         widths = [(0, -size % self.devices * (i == axis)) for i, size in enumerate(array.shape)]
         return jnp.pad(array, widths)
+
+
+def is_spread(arrays: Iterable[Any]) -> bool:
+    """For arrays that are not traced, and much quicker than `Spread`."""
+    return any(isinstance(a, jax.Array) and len(a.sharding.device_set) > 1 for a in arrays)
 
 
 def whatever_the_sharding(function: Callable[..., T], *arguments: Any) -> T:

@@ -91,6 +91,15 @@ def in_one_loop(function: Elementwise) -> Elementwise:
     return _on_whole_batch(evaluate)
 
 
+@jax.custom_batching.custom_vmap
+def anywhere(flags: Array) -> Array:
+    """Whether any is true, in any member under `vmap`, so that a `cond` on it stays one."""
+    return flags.any()
+
+
+anywhere.def_vmap(lambda size, mapped, flags: (anywhere(flags), False))
+
+
 def _on_whole_batch(function: Elementwise) -> Elementwise:
     """Let `function` see the axes that `vmap` adds. Its arguments must have equal ranks."""
     evaluate = jax.custom_batching.custom_vmap(function)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._numerics.double import Double
-from jaxreg._numerics.fused import apply, total
+from jaxreg._numerics.fused import apply, joined, total
 from jaxreg._numerics.products import partners, squares
 from jaxreg._numerics.pytree import choose, record
 from jaxreg._numerics.sums import Sums
@@ -72,7 +72,7 @@ def unrolled_inverse_cholesky(matrix: Array) -> Array:
     """Gaussian elimination on `[matrix | I]`, a row at a time."""
     p = len(matrix)
     done: list[tuple[Array, tuple[Array, ...]]] = []
-    for j, row in enumerate(jnp.unstack(jnp.hstack([matrix, jnp.eye(p, dtype=matrix.dtype)]))):
+    for j, row in enumerate(jnp.unstack(joined(matrix, jnp.eye(p, dtype=matrix.dtype)))):
         for earlier, entries in done:
             row = lax.sub(row, lax.mul(earlier, entries[j]))
         row = lax.optimization_barrier(row * lax.rsqrt(row[j]))  # or XLA recomputes it for each use

@@ -1,4 +1,4 @@
-"""Reductions that XLA fuses with whatever makes their terms.
+"""Operations in forms that XLA fuses with whatever makes their terms.
 
 On a CPU, a plain sum or maximum goes to a library kernel, which first needs every term in memory.
 """
@@ -52,6 +52,14 @@ def largest(sizes: Array, axis: int = -1) -> Array:
 def largest_magnitude(values: Array, axis: int) -> Array:
     """As two maxima, since XLA splits one long reduction into stages and stores its terms."""
     return lax.max(*reduce_each([values, -values], lax.max, axis))
+
+
+def joined(first: Array, second: Array) -> Array:
+    """Along the last axis. A select fuses, where a concatenation copies each short row apart."""
+    a, b = first.shape[-1], second.shape[-1]
+    others = [(0, 0)] * (first.ndim - 1)
+    padded = jnp.pad(first, [*others, (0, b)]), jnp.pad(second, [*others, (a, 0)])
+    return lax.select(lax.broadcasted_iota(jnp.int32, padded[0].shape, first.ndim - 1) < a, *padded)
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._numerics.factor import Factor, amplification, variances
-from jaxreg._numerics.fused import largest
+from jaxreg._numerics.fused import joined, largest
 from jaxreg._numerics.rows import block_length
 from jaxreg._numerics.sums import Sums
 
@@ -31,7 +31,7 @@ def error_norms(sums: Sums, shifted_norms: Array, intercept: bool) -> Array:
 def design_loss(sums: Sums, factor: Factor, norms: Float[Array, " p+m"]) -> Array:
     """By how much the design magnifies errors in the sums; infinite near overflow or underflow."""
     p = len(factor.root)
-    sizes = jnp.append(norms, jnp.sqrt(sums.weight.high))
+    sizes = joined(norms, jnp.sqrt(sums.weight.high)[None])
     in_range = largest(jnp.maximum(sizes, 1 / sizes)) < float(jnp.finfo(norms.dtype).tiny) ** -0.25
     return jnp.where(in_range, jnp.maximum(largest(amplification(factor, norms[:p])), 1), jnp.inf)
 

@@ -30,6 +30,7 @@ class Jobs:
         self.count = max(len(leaf) for leaf in jax.tree.leaves(batch))
         _, self.n, self.p = batch.X.shape
         self.m = batch.Y.shape[2]
+        self.products = self.count * self.n * (self.p + 1) * (self.p + self.m)
 
     def map(self, work: Callable[..., T], *given: Array, cost: int) -> T:
         """`work` on every job. It holds `cost` numbers for each one that it reads."""

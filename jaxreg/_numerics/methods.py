@@ -7,7 +7,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +33,7 @@ from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.sums import Sums, exact_sums, plain_sums, typical_row
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool
+    from jaxtyping import Array, Bool, Float
 
 
 # Below this many products, double words are so quick that a second pass is not worth compiling.
@@ -49,26 +51,22 @@ class Solution:
     in_double_words: Bool[Array, ""]
 
 
+class FirstPass(NamedTuple):
+    """Its results, and what the second pass needs to know of their errors."""
+
+    sums: Sums
+    factor: Factor
+    holds: Bool[Array, ""]
+    norms: Float[Array, " p+m"]
+    loss: Float[Array, ""]
+
+
 def solve_batch(batch: Rows, intercept: bool) -> Solution:
     """With leading axes for the designs and for their responses."""
     jobs = Jobs(batch)
-    n, p, m = jobs.n, jobs.p, jobs.m
-    work = jobs.count * n * (p + 1) * (p + m)
-    fused = is_fused(p, m, work > LARGE_WORK or jobs.count >= LARGE_BATCH)
 
-    def first_pass(rows: Rows, shift: Array) -> tuple[Sums, Array]:
-        return plain_sums(rows, shift, fused)
-
-    def judge(sums: Sums, norms: Array) -> tuple[Factor, Array, Array, Array]:
-        root = inverse_cholesky(plain_scatter(sums, intercept)[:p, :p], jobs.count)
-        factor, norms = plain_factor(sums, root, intercept), error_norms(sums, norms, intercept)
-        loss = design_loss(sums, factor, norms)
-        size = cancelled(factor.slopes, norms)
-        holds = design_holds(loss, n) & responses_hold(sums, factor, size, loss, n)
-        return factor, norms, loss, holds
-
-    def second_pass(rows: Rows, first: tuple[Sums, Factor, Array], given: tuple) -> tuple:
-        return refine(rows, first[0], first[1], given[0], given[1], intercept, fused)
+    def second_pass(rows: Rows, first: tuple[Sums, Factor, Array], errors: tuple) -> tuple:
+        return refine(rows, first[0], first[1], errors[0], errors[1], intercept, _is_fused(jobs))
 
     def double_words(rows: Rows, earlier: tuple[Sums, Factor], shift: Array) -> tuple[Sums, Factor]:
         mean = earlier[0].mean.high
@@ -76,20 +74,49 @@ def solve_batch(batch: Rows, intercept: bool) -> Solution:
         return sums, exact_factor(sums, intercept)
 
     shifts = jax.vmap(typical_row)(jobs.rows())
-    if n <= p + intercept:  # nothing is left over to judge the first pass by
+    if jobs.n <= jobs.p + intercept:  # nothing is left over to judge the first pass by
         sums = jobs.map(exact_sums, shifts, cost=3)
         factor = jax.vmap(exact_factor, (0, None))(sums, intercept)
         holds = jnp.zeros(jobs.count, bool)
     else:
-        sums, norms = jobs.map(first_pass, shifts, cost=0 if fused else 1)
-        factor, norms, loss, holds = jax.vmap(judge)(sums, norms)
-        if work > SMALL_WORK:
-            close = design_holds(loss, n) & ~holds
+        sums, factor, holds, norms, loss = _first_pass(jobs, shifts, intercept)
+        if jobs.products > SMALL_WORK:
+            close = design_holds(loss, jobs.n) & ~holds
             sums, factor, holds = jobs.redo(
                 second_pass, close, (sums, factor, holds), (norms, loss), cost=1
             )
         sums, factor = jobs.redo(double_words, ~holds, (sums, factor), shifts, cost=3)
     return jax.vmap(_each_response)(Solution(sums, factor, ~holds))
+
+
+def solve_if_easy(intercept: bool, X: Array, y: Array, weights: Array | None) -> Solution:
+    """One regression by the first method alone. The sums are NaN unless that was enough."""
+    jobs = Jobs(jax.tree.map(lambda leaf: leaf[None], Rows(X, y[:, None], weights)))
+    passed = _first_pass(jobs, jax.vmap(typical_row)(jobs.rows()), intercept)
+    sums, factor, holds, _, _ = jax.tree.map(lambda leaf: leaf[0], passed)
+    weight = sums.weight.map(lambda word: jnp.where(holds, word, jnp.nan))
+    return Solution(
+        dataclasses.replace(sums, weight=weight), factor.of_response(0), jnp.array(False)
+    )
+
+
+def _first_pass(jobs: Jobs, shifts: Array, intercept: bool) -> FirstPass:
+    n, p, fused = jobs.n, jobs.p, _is_fused(jobs)
+
+    def judged(sums: Sums, norms: Array) -> FirstPass:
+        root = inverse_cholesky(plain_scatter(sums, intercept)[:p, :p], jobs.count)
+        factor, norms = plain_factor(sums, root, intercept), error_norms(sums, norms, intercept)
+        loss = design_loss(sums, factor, norms)
+        size = cancelled(factor.slopes, norms)
+        holds = design_holds(loss, n) & responses_hold(sums, factor, size, loss, n)
+        return FirstPass(sums, factor, holds, norms, loss)
+
+    summed = jobs.map(functools.partial(plain_sums, fused=fused), shifts, cost=0 if fused else 1)
+    return jax.vmap(judged)(*summed)
+
+
+def _is_fused(jobs: Jobs) -> bool:
+    return is_fused(jobs.p, jobs.m, jobs.products > LARGE_WORK or jobs.count >= LARGE_BATCH)
 
 
 def _each_response(job: Solution) -> Solution:

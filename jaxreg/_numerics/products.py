@@ -75,9 +75,12 @@ def fused_products(rows: Rows, shift: Array) -> Array:
     ]
     loops = np.array_split(np.arange(len(terms)), -(-len(terms) // SUMS_IN_A_LOOP))
     sums = [s for loop in loops for s in reduce_each([terms[i] for i in loop], lax.add, axis=1)]
-    matrix = sum_leading(jnp.stack(sums).T)
     row, column = np.sort(np.indices((size, size)), axis=0)[::-1]
-    matrix = take(matrix, row * (row + 1) // 2 + column)
+    place = row * (row + 1) // 2 + column
+    if size <= 6:  # quicker than the gather, but a long stack is slow to compile
+        matrix = sum_leading(jnp.stack([sums[i] for i in place.flat]).T).reshape(size, size)
+    else:
+        matrix = take(sum_leading(jnp.stack(sums).T), place)
     if rest is None:
         return matrix
     Z = rest.scaled(beside_ones(rest.X - shift[None, :-1], rest.Y - shift[-1], size))

@@ -18,7 +18,8 @@ from jaxreg._numerics.pytree import zero_unless
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
 
-# From this many rows, written-out sums repay the time that they take to compile.
+# Written-out sums repay the time that they take to compile if they are short, or often used.
+FEW_PREDICTORS = 6
 MANY_ROWS = 20_000
 
 
@@ -55,7 +56,8 @@ def coordinates(plane: Plane, X: Float[Array, "r p"]) -> Float[Array, "r p"]:
 
 def locate(plane: Plane, X: Float[Array, "r p"]) -> Position:
     r, p = X.shape
-    if r >= MANY_ROWS and p and is_fused(p, 1, is_large=True) and not Spread(X).explicit:
+    is_repaid = p <= FEW_PREDICTORS or (r >= MANY_ROWS and is_fused(p, 1, is_large=True))
+    if p and is_repaid and not Spread(X).explicit:
         rise, distance, complete = with_derivative_of(matmul_position, fused_position)(plane, X)
     else:
         rise, distance, complete = map_rows(matmul_position, plane, X)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._numerics.double import Double, exact_sum, power_of_two_above
-from jaxreg._numerics.fused import largest, largest_magnitude, total
+from jaxreg._numerics.fused import joined, largest, largest_magnitude, total
 from jaxreg._numerics.products import exact_products, partners, products, squares
 from jaxreg._numerics.pytree import choose, record
 from jaxreg._numerics.rows import BLOCK_ROWS, Rows
@@ -71,10 +71,10 @@ def typical_row(rows: Rows) -> Float[Array, " p+m"]:
     """A cheap point near the mean, and exactly on it in a constant column."""
     n = len(rows.X)
     if rows.weights is None:
-        anchor = jnp.concatenate([rows.X[0], rows.Y[0]])
+        anchor = joined(rows.X[0], rows.Y[0])
     else:
         heaviest = rows.pick(rows.heaviest()[None])
-        anchor = heaviest.present(jnp.concatenate([heaviest.X, heaviest.Y], axis=1))[0]
+        anchor = heaviest.present(joined(heaviest.X, heaviest.Y))[0]
     if n <= BLOCK_ROWS:
         return anchor
     some = rows.pick(np.linspace(0, n - 1, 8).astype(np.int32))

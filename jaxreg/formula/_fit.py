@@ -11,8 +11,7 @@ import numpy as np
 from scipy.linalg import null_space
 
 import jaxreg
-from jaxreg._model.diagnosis import raise_if_failed
-from jaxreg._model.fit import REFERENCE, fit_data
+from jaxreg._model.fit import REFERENCE, fit_or_raise
 from jaxreg._model.inputs import as_data
 from jaxreg._model.posterior import Posterior, as_reference
 from jaxreg._model.priors import Prior, as_prior
@@ -158,9 +157,8 @@ def fit(
     """
     design = build(formula, frame, weights, dict(context or {}))
     data = as_data(design.X, design.y, design.weights)
-    fitted = Fit(formula, fit_data(data, as_prior(prior), design.intercept), design)
-    raise_if_failed(fitted.posterior, data, fitted.names[design.intercept :])
-    return fitted
+    names = design.spec.column_names[design.intercept :]
+    return Fit(formula, fit_or_raise(data, as_prior(prior), design.intercept, names), design)
 
 
 def compare(first: Fit, second: Fit) -> FTest:

@@ -15,8 +15,8 @@ from numpyro.infer.util import log_density
 from scipy.linalg import solve_triangular
 from tqdm import tqdm
 
-from jaxreg._model.diagnosis import raise_if_failed, raise_unless_ok
-from jaxreg._model.fit import REFERENCE, fit_data
+from jaxreg._model.diagnosis import raise_unless_ok
+from jaxreg._model.fit import REFERENCE, fit_or_raise
 from jaxreg._model.inputs import as_count, as_data, as_flag, coefficient_names, column_names
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg.mcmc._compare import Report, compare
@@ -57,8 +57,7 @@ def cross_check(
         as_count(draws, "draws"),
     )
     data = as_data(X, y, weights, mask)
-    post = fit_data(data, as_prior(prior), as_flag(intercept, "intercept"))
-    raise_if_failed(post, data, column_names(X))
+    post = fit_or_raise(data, as_prior(prior), as_flag(intercept, "intercept"), column_names(X))
     problem = pose(data, prior, intercept, np)
     raise_unless_ok(post)
     labels = coefficient_names(column_names(X) if names is None else names, post._p, intercept)

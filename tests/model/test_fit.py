@@ -135,3 +135,9 @@ def test_it_lowers_for_cuda_and_stays_on_the_device(shape):
     assert "callback" not in module
     assert products
     assert all("HIGHEST" in line for line in products)
+
+
+def test_hard_data_raise_no_false_alarm_under_debug_nans():
+    close = np.c_[X[:, 0], X[:, 0] + 1e-6 * X[:, 1]]
+    with jax.debug_nans(True), jax.debug_infs(True):
+        assert jaxreg.fit(close, y).ok
