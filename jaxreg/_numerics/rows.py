@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxreg._numerics.chunks import chunk_values
 from jaxreg._numerics.double import Double
-from jaxreg._numerics.fused import reduce_each, total
+from jaxreg._numerics.fused import largest_magnitude, total
 from jaxreg._numerics.pytree import record
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Rows:
         assert self.weights is not None
         is_top = self.weights == self.weights.max() if self.weighted else self.weights
         positions = jnp.where(is_top, lax.iota(jnp.int32, len(is_top)), 0)
-        return reduce_each([positions, -positions], lax.max, axis=0)[0]  # a pair, so that it fuses
+        return largest_magnitude(positions, axis=0)
 
     def scaled(self, values: Array) -> Array:
         """`values` times the root of each row's weight."""
