@@ -51,47 +51,60 @@ def map_rows(function: Callable[..., T], shared: Any, X: Array, *beside: Any) ->
 
 def map_responses(function: Callable[[Any, Array], T], shared: Any, Y: Array) -> T:
     """`function(shared, Y)`, which gives a row for each entry along the last axis of `Y`."""
-    size = max(chunk_values() // (2 * math.prod(Y.shape[:-1]) + 64), 256)
+    size = max(chunk_values() // (math.prod(Y.shape[:-1]) + 32), 256)
     return map_chunks(function, shared, Y, size, axis=Y.ndim - 1)
 
 
 def chunked_under_vmap(function: Callable[..., T], held: int) -> Callable[..., T]:
     """`function`, whose temporaries hold `held` numbers, such that `vmap` bounds their total."""
-
-    @jax.jit
-    def all_mapped(*arguments: Any) -> T:
-        """Each result seems to depend on every argument, as in `_chunking`. XLA removes this."""
-        never = functools.reduce(
-            lax.bitwise_or, [a.ravel()[:0].any() for a in jax.tree.leaves(arguments)]
-        )
-        return jax.tree.map(lambda leaf: lax.select(never, leaf, leaf), function(*arguments))
-
-    return with_derivative_of(all_mapped, _chunking(all_mapped, held))
+    traced_once = jax.jit(function)
+    return with_derivative_of(traced_once, _chunking(traced_once, held))
 
 
 def _chunking(function: Callable[..., T], held: int) -> Callable[..., T]:
     chunking = jax.custom_batching.custom_vmap(function)
 
     @chunking.def_vmap
-    def one_more_axis(count: int, is_mapped: list[Any], *arguments: Any) -> tuple[T, T]:
-        flags = jax.tree.leaves(is_mapped)
+    def one_more_axis(count: int, is_mapped: list[Any], *arguments: Any) -> tuple[T, Any]:
+        flags, varies = jax.tree.leaves(is_mapped), None
 
-        def member(whole: Any, own: list[Array]) -> T:
-            return function(*_replaced(whole, flags, own))
+        def member(shared: Any, own: list[Array]) -> T:
+            return function(*_replaced(shared, flags, own))
 
         def batch(*arguments: Any) -> T:
+            nonlocal varies
             mapped = list(compress(jax.tree.leaves(arguments), flags))
+            shared = _replaced(arguments, flags, [np.False_] * len(mapped))
+            whole, varies = _map_what_varies(member, shared, mapped)
             # A chunk's arguments are copied, which pays only if they are not much larger.
             copied = sum(leaf.size for leaf in mapped) // max(count, 1)
-            is_repaid = count * held > 5 * chunk_values() and copied < 16 * held
-            size = max(1, 3 * chunk_values() // (held + copied)) if is_repaid else count
-            shared = _replaced(arguments, flags, [np.False_] * len(mapped))
-            return map_chunks(jax.vmap(member, (None, 0)), shared, mapped, size)
+            if count * held < 5 * chunk_values() or copied > 16 * held:
+                return whole
+            size = max(1, 3 * chunk_values() // (held + copied))
+            chunked = map_chunks(jax.vmap(member, (None, 0)), shared, mapped, size)
+            return jax.tree.map(lambda own, a, b: a if own else b, varies, chunked, whole)
 
         results = _chunking(batch, held * count)(*arguments)
-        return results, jax.tree.map(lambda _: True, results)
+        return results, varies
 
     return chunking
+
+
+def _map_what_varies(function: Callable[[Any, Any], T], shared: Any, mapped: Any) -> tuple[T, Any]:
+    """Like `vmap`, but results that are the same for all get no axis. Also which ones have it.
+
+    JAX needs this to match the derivative's, and a `df` that is shared makes tails quicker.
+    """
+    seen = []
+    watch = jax.custom_batching.custom_vmap(lambda results: results)
+
+    @watch.def_vmap
+    def note(count: int, flags: list[Any], results: T) -> tuple[T, Any]:
+        seen.append((results, flags[0]))
+        return results, flags[0]
+
+    jax.vmap(lambda *both: watch(function(*both)), (None, 0))(shared, mapped)
+    return seen[0]
 
 
 def _loop(function: Callable[[Any, Any], T], shared: Any, mapped: Any, size: int, axis: int) -> T:

@@ -98,3 +98,9 @@ def test_chunks_work_inside_shard_map(tiny_chunks):
 def test_an_empty_batch_gives_empty_results(axes):
     X = np.ones((9, 2) if axes[0] is None else (0, 9, 2))
     assert jax.vmap(jaxreg.fit, axes)(X, np.ones((0, 9))).se.shape == (0, 3)
+
+
+def test_a_batch_leaks_no_tracer():
+    X, y = RNG.normal(size=(3, 9, 2)), RNG.normal(size=(3, 9))
+    with jax.checking_leaks():
+        assert jax.jit(jax.vmap(jaxreg.fit))(X, y).ok.all()
