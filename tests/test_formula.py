@@ -160,7 +160,16 @@ def test_the_parts_of_a_date_can_be_factors():
 @pytest.mark.parametrize("order", [slice(None), np.argsort(FRAME.x)])
 @pytest.mark.parametrize(
     "term",
-    ["x - x.min()", "x / x.max()", "x - x.mean()", "x > x.median()", "x / x.std()", "x.rank()"],
+    [
+        "x - x.min()",
+        "x / x.max()",
+        "x - x.mean()",
+        "x > x.median()",
+        "x / x.std()",
+        "x.rank()",
+        "x.cummax()",
+        "`dose (µg)` * (x >= x.median())",
+    ],
 )
 def test_a_term_that_reads_other_rows_refuses_to_predict(term, order):
     fitted = formula.fit(f"y ~ site + I({term})", FRAME.iloc[order])

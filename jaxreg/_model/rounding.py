@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from jaxreg._numerics.factor import Factor, cancelled, variances
-from jaxreg._numerics.fused import total
+from jaxreg._numerics.fused import largest, total
+from jaxreg._numerics.pytree import zero_unless
 from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.sums import Sums
 
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
 STANDARD_ERRORS = 0.05
 BLUR = 0.02  # of a column's remainder after the others
 EXACT_FIT_SPREAD = 1000
-WHOLE_NUMBERS = 2**17  # above this, rounding too often lands on one by chance
+# Above this, rounding may land on a whole number, so it takes odds of 2^-COINCIDENCE to trust them.
+WHOLE_NUMBERS = 2**17
+COINCIDENCE = 10
 
 
 def is_single(array: Array) -> bool:
@@ -53,6 +56,12 @@ def tie_rate(rows: Rows) -> Float[Array, " p+1"]:
     meets = [(values == twice[:, d : d + size]).astype(Z.dtype) for d in range(1, size // 2 + 1)]
     ties = total(lax.optimization_barrier(2 * sum(meets) - meets[-1]))
     seen, rounded = total(counts), total(inexact)
+    distinct = rounded**2 / jnp.maximum(ties + rounded, 1)
+    spare_bits = 23 - jnp.floor(jnp.log2(largest(jnp.abs(some.present(Z.T)), axis=0) + 1))
+    is_whole = largest(jnp.abs(some.present((jnp.round(Z) - Z).T)), axis=0) == 0
+    rounded, ties = zero_unless(
+        ~(is_whole & (distinct * spare_bits >= COINCIDENCE)), (rounded, ties)
+    )
     unseen = jnp.where((rounded > 0) | (seen < size / 4), 2, 0).astype(Z.dtype)
     rate = (ties + unseen) / jnp.maximum(seen * (seen - 1), 1)
     if rows.weighted:

@@ -103,8 +103,8 @@ def _map_what_varies(function: Callable[[Any, Any], T], shared: Any, mapped: Any
         seen.append((results, flags[0]))
         return results, flags[0]
 
-    jax.vmap(lambda *both: watch(function(*both)), (None, 0))(shared, mapped)
-    return seen[0]
+    results = jax.vmap(lambda *both: watch(function(*both)), (None, 0))(shared, mapped)
+    return seen[0] if seen else (results, jax.tree.map(lambda _: True, results))
 
 
 def _loop(function: Callable[[Any, Any], T], shared: Any, mapped: Any, size: int, axis: int) -> T:

@@ -57,8 +57,9 @@ class Design:
         """A row for each row given, of NaN where a value is missing."""
         if unstable := self._depend_on_other_rows:
             raise ValueError(
-                f"{unstable[0]!r} depends on the other rows, so new rows cannot be encoded as in "
-                "the fit. Use center(), scale() or standardize(), or compute the column beforehand."
+                f"{' or '.join(map(repr, unstable[:3]))} depends on the other rows, so new rows "
+                "cannot be encoded as in the fit. Use center(), scale() or standardize(), or "
+                "compute the column beforehand."
             )
         table = select(frame, self.kinds)
         complete = table.notna().all(axis=1).to_numpy()
@@ -84,18 +85,23 @@ class Design:
             for term, at in self.spec.term_indices.items()
             if any(factor.eval_method.value == "python" for factor in term.factors)
         ]
+        if not computed:
+            return []
         # Alone, a row is its own mean, minimum and maximum. A column's two ends cannot both be.
-        ends = {int(end(self.X[:, j])): j for j in computed for end in (np.argmin, np.argmax)}
+        columns = [*self.X.T[computed], *self.columns.select_dtypes("number").to_numpy().T]
+        ends = {int(end(column)) for column in columns for end in (np.argmin, np.argmax)}
+        spread = np.linspace(len(self.X) - 1, 0, min(9, max(len(self.X) // 2, 1))).astype(int)
         slack, names = 1e-9 * np.abs(self.X).max(0), self.spec.column_names[self.intercept :]
-        for row, j in ends.items():
+        for rows in [spread, *(np.array([row]) for row in sorted(ends))]:
             try:
-                alone = self._evaluate(
-                    self.columns.iloc[[row]].reset_index(drop=True), self.rows[[row]]
+                apart = self._evaluate(
+                    self.columns.iloc[rows].reset_index(drop=True), self.rows[rows]
                 )
             except (ValueError, formulaic.errors.FormulaicError):
-                return [names[j]]
-            if (differs := ~(np.abs(alone[0, self.intercept :] - self.X[row]) <= slack)).any():
-                return [names[j] for j in np.flatnonzero(differs)]
+                return [names[j] for j in computed]
+            agrees = (np.abs(apart[:, self.intercept :] - self.X[rows]) <= slack).all(0)
+            if not agrees.all():
+                return [names[j] for j in np.flatnonzero(~agrees)]
         return []
 
     def _evaluate(self, table: Any, labels: Any) -> np.ndarray:

@@ -129,10 +129,16 @@ def _size(protocol: Protocol, condition: dict[str, Any]) -> tuple[int, int]:
 
 
 def _constants(program: Any) -> list[bytes]:
-    atoms = [*(atom for step in program.eqns for atom in step.invars), *program.jaxpr.outvars]
-    values = [*program.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
+    """Those of a traced program, and of the programs inside it."""
+    body = getattr(program, "jaxpr", program)
+    atoms = [*(atom for step in body.eqns for atom in step.invars), *body.outvars]
+    values = [*getattr(program, "consts", ()), *(a.val for a in atoms if isinstance(a, Literal))]
     is_key = functools.partial(jax.dtypes.issubdtype, b=jax.dtypes.prng_key)
-    return [np.asarray(v).tobytes() for v in values if not is_key(jax.typeof(v).dtype)]
+    own = [np.asarray(v).tobytes() for v in values if not is_key(jax.typeof(v).dtype)]
+    settings = jax.tree.leaves([step.params for step in body.eqns])
+    return own + [
+        found for inner in settings if hasattr(inner, "eqns") for found in _constants(inner)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)

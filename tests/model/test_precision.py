@@ -107,6 +107,15 @@ def test_a_million_calendar_years_work_in_float32(float32):
     assert abs(post.coef[1] - np.polyfit(year - 2000, y, 1)[0]) < 0.05 * post.se[1]
 
 
+@pytest.mark.parametrize(("first", "count"), [(202301, 12), (2460000, 90)])
+def test_months_and_julian_days_work_in_float32(float32, first, count):
+    rng = np.random.default_rng(0)
+    steps = rng.integers(count, size=2000)
+    y = 10 + 5 * steps / count + rng.normal(size=2000)
+    post = jaxreg.fit(first + steps, y)
+    assert abs(post.coef[1] - np.polyfit(steps, y, 1)[0]) < 0.05 * post.se[1]
+
+
 def test_float32_that_has_lost_the_data_says_how_to_get_float64(float32):
     X, y = regression()
     with pytest.raises(jaxreg.FitError, match="jax_enable_x64") as caught:

@@ -165,6 +165,7 @@ def test_a_condition_used_as_a_shape_points_to_masks():
         lambda key, rng: rng.normal(size=20),
         lambda key, rng: jax.random.normal(key, (20,)) + rng.normal(size=20),
         lambda key, rng: jax.random.normal(key, (20,)) * float(rng.random()),
+        lambda key, rng: jax.jit(lambda key: jax.random.normal(key, (20,)) + rng.random(20))(key),
         lambda key, rng: np.random.default_rng(0).normal(size=20),
     ],
 )
