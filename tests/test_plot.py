@@ -105,7 +105,7 @@ def test_inclusion_is_sorted():
 
 
 def test_a_line_over_dates_has_dates_on_its_axis():
-    days = np.datetime64("2020-01-01") + np.arange(30)
+    days = np.arange("2020-01-01", "2020-01-31", dtype="datetime64[D]")
     fitted = jaxreg.formula.fit("y ~ day", {"y": y, "day": days})
     dates, heights = plot.line(fitted).lines[0].get_data()
     assert (dates[0], dates[-1]) == (days[0], days[-1])

@@ -28,7 +28,7 @@ from jaxreg._numerics.guard import design_holds, design_loss, error_norms, respo
 from jaxreg._numerics.jobs import Jobs
 from jaxreg._numerics.products import is_fused
 from jaxreg._numerics.pytree import record
-from jaxreg._numerics.refine import refine
+from jaxreg._numerics.refine import refine, with_sharp_rss
 from jaxreg._numerics.rows import Rows
 from jaxreg._numerics.sums import Sums, exact_sums, plain_sums, typical_row
 
@@ -71,7 +71,10 @@ def solve_batch(batch: Rows, intercept: bool) -> Solution:
     def double_words(rows: Rows, earlier: tuple[Sums, Factor], shift: Array) -> tuple[Sums, Factor]:
         mean = earlier[0].mean.high
         sums = exact_sums(rows, jnp.where(jnp.isfinite(mean), mean, shift))
-        return sums, exact_factor(sums, intercept)
+        factor = exact_factor(sums, intercept)
+        if jobs.p and mean.dtype == jnp.float64:  # in float32 such a fit fails in any case
+            factor = with_sharp_rss(rows, sums, factor, intercept)
+        return sums, factor
 
     shifts = jax.vmap(typical_row)(jobs.rows())
     if jobs.n <= jobs.p + intercept:  # nothing is left over to judge the first pass by

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg._numerics.double import Double, exact_sum, on_grid, power_of_two_above
+from jaxreg._numerics.elementwise import anywhere
 from jaxreg._numerics.factor import Factor, cancelled, plain_factor
-from jaxreg._numerics.fused import apply, matmul, reduce_each
+from jaxreg._numerics.fused import apply, matmul, reduce_each, total
 from jaxreg._numerics.guard import responses_hold
 from jaxreg._numerics.rows import BLOCK_ROWS, Rows, block_columns, sum_blocks, sum_leading
 from jaxreg._numerics.sums import Sums
@@ -71,6 +72,29 @@ def refine(
     residual_norms = jnp.sqrt(raw[:, -1] * min(1, 16 * BLOCK_ROWS / n)) + size * 2.0**-bits
     norms = jnp.concatenate([norms[:p], residual_norms])
     return refined, factor, responses_hold(sums, factor, cancelled(step.slopes, norms), loss, n)
+
+
+def with_sharp_rss(rows: Rows, sums: Sums, factor: Factor, intercept: bool) -> Factor:
+    """For a fit so close that even sums in double words leave `rss` short of digits."""
+    p, mean = len(factor.root), sums.for_model(intercept)[0]
+    norms = sums.norms() if intercept else sums.uncentred_norms()
+    is_blurred = factor.rss < jnp.finfo(norms.dtype).eps * cancelled(factor.slopes, norms)
+
+    def total_of(block: Rows) -> Array:
+        X, Y = (
+            (-mean[None, at] + values / sums.unit[None, at]).map(block.present)
+            for values, at in ((block.X, slice(p)), (block.Y, slice(p, None)))
+        )
+        R = block.scaled((Y - _dot(X[:, None], factor.slopes[None])).high)
+        return jnp.column_stack([matmul(R.T, block.scaled(X.high)), total(R * R, axis=0)])
+
+    def from_residuals() -> Array:
+        raw = sum_blocks(total_of, rows, 5 * len(norms))
+        rss = raw[:, p] - total(apply(factor.root, raw[:, :p]) ** 2)
+        return jnp.where(is_blurred, rss, factor.rss)
+
+    rss = lax.cond(anywhere(is_blurred), from_residuals, lambda: factor.rss)
+    return dataclasses.replace(factor, rss=rss)
 
 
 def _residual_sums(rows: Rows, pilot: Pilot) -> Float[Array, "m p+2"]:

@@ -141,7 +141,7 @@ def test_many_responses_are_each_as_accurate_as_one():
     posts = jaxreg.fit(X, Y)
     for i in (0, 299, 300, 15_000, -2, -1):
         post = jax.tree.map(lambda a, i=i: a[i], posts)
-        assert relative_error(post, exact_fit(X, Y[:, i])) < (1e-8 if i == -1 else 1e-12)
+        assert relative_error(post, exact_fit(X, Y[:, i])) < 1e-12
 
 
 def test_beyond_a_condition_of_1e8_it_has_at_least_the_digits_of_qr():
