@@ -101,8 +101,8 @@ def explain_rows(
         for name, bad in _non_finite_entries(data).items()
         if bad.any()
     ]
-    overflowed = rounding.is_single(data.X) and (np.isinf(data.X).any() or np.isinf(data.y).any())
-    overflow = f" If they were finite but beyond 3e38: {USE_FLOAT64}" * bool(overflowed)
+    overflowed = rounding.is_single(data.X) and any(np.isinf(np.asarray(a)).any() for a in data[:2])
+    overflow = f" If they were finite but beyond 3e38: {USE_FLOAT64}" * overflowed
     return (
         f"There is NaN or an infinity in {' and '.join(places)}. {_MEND_VALUES}{overflow}"
         if places
