@@ -24,7 +24,6 @@ def record(cls: type[T]) -> type[T]:
     fixed = [field.name for field in fields if field.metadata.get("static")]
     keys = [jax.tree_util.GetAttrKey(field.name) for field in fields if field.name not in fixed]
     names = [key.name for key in keys]
-    in_order = names + fixed
 
     def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
         state = vars(self)
@@ -35,9 +34,7 @@ def record(cls: type[T]) -> type[T]:
         return list(zip(keys, children, strict=True)), statics
 
     def unflatten(statics: tuple[Any, ...], children: Any) -> T:
-        self = object.__new__(cls)
-        vars(self).update(zip(in_order, (*children, *statics), strict=True))
-        return self
+        return unchecked(cls, **dict(zip(names + fixed, (*children, *statics), strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     jax.export.register_pytree_node_serialization(

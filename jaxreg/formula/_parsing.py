@@ -24,12 +24,11 @@ _HABITS_FROM_R = {
 
 
 def advice_for(complaint: str) -> str:
-    found = [
-        f"For R's {old.strip('(')}, write {new}."
+    return "".join(
+        f" For R's {old.strip('(')}, write {new}."
         for old, new in _HABITS_FROM_R.items()
         if old in complaint
-    ]
-    return "".join(f" {advice}" for advice in found)
+    )
 
 
 def parse(formula: str, available: list[str]) -> Any:

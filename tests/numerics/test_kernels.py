@@ -39,7 +39,7 @@ def test_the_cross_products_agree(n, p, kind):
     exact = jax.jit(products.exact_products)(rows, shift, jnp.full(p + 2, 64.0)).value * 64**2
     kernels = products.fused_products, products.matmul_products, products.tall_products
     for got in (exact, *(jax.jit(kernel)(rows, shift) for kernel in kernels)):
-        assert_allclose(got, want, rtol=1e-12, atol=1e-15 * n)
+        assert_allclose(got, want, rtol=1e-12)
 
 
 def test_the_positions_of_rows_agree():
