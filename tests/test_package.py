@@ -9,7 +9,18 @@ from oracle import ROOT
 import jaxreg
 from jaxreg._optional import optional
 
-LAYERS = ["_optional", "_numerics", "_table", "_distributions", "_model", "_inference", "_report"]
+LAYERS = [
+    "_optional",
+    "_jax",
+    "_arithmetic",
+    "_special",
+    "_least_squares",
+    "_inputs",
+    "_report",
+    "_distributions",
+    "_model",
+    "_inference",
+]
 PACKAGE = Path(jaxreg.__file__).parent
 
 

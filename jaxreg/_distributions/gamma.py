@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from jaxreg._distributions.scaled_f import ScaledF
 from jaxreg._distributions.univariate import as_tail, evaluate
-from jaxreg._numerics.gamma_draws import unit_gamma
-from jaxreg._numerics.highest_density import level_set
-from jaxreg._numerics.pytree import record
-from jaxreg._numerics.stirling import log_gamma_ratio
+from jaxreg._jax.records import record
+from jaxreg._special.gamma_draws import unit_gamma
+from jaxreg._special.highest_density import level_set
+from jaxreg._special.stirling import log_gamma_ratio
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

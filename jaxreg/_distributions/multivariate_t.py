@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg._arithmetic.reductions import matmul
+from jaxreg._arithmetic.triangular import checked_cholesky, norm, times, triangular_root, whiten
 from jaxreg._distributions.student_t import StudentT, with_variance
 from jaxreg._distributions.univariate import as_shape, as_tail, common_type
-from jaxreg._numerics import student, variance_ratio
-from jaxreg._numerics.arrays import as_floats, as_parameters, known, require, same_rank
-from jaxreg._numerics.fused import matmul
-from jaxreg._numerics.gamma_draws import unit_gamma
-from jaxreg._numerics.pytree import record, unchecked
-from jaxreg._numerics.triangular import checked_cholesky, norm, times, triangular_root, whiten
+from jaxreg._inputs.arrays import as_floats, as_parameters, known, require, same_rank
+from jaxreg._jax.records import record, unchecked
+from jaxreg._special import student, variance_ratio
+from jaxreg._special.gamma_draws import unit_gamma
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray

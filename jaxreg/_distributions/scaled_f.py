@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._distributions.univariate import Univariate
-from jaxreg._numerics import variance_ratio
-from jaxreg._numerics.gamma_draws import unit_gamma
-from jaxreg._numerics.pytree import record
+from jaxreg._jax.records import record
+from jaxreg._special import variance_ratio
+from jaxreg._special.gamma_draws import unit_gamma
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._numerics.arrays import as_parameters, known, require, same_rank
-from jaxreg._numerics.pytree import unchecked
+from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
+from jaxreg._jax.records import unchecked
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._inference.hypotheses import judged_by_f
+from jaxreg._inputs.data import as_indices
+from jaxreg._jax.records import record, static
+from jaxreg._least_squares.tangents import solve_sums
 from jaxreg._model.batch import batched, nan_unless
-from jaxreg._model.inputs import as_indices
 from jaxreg._model.posterior import Posterior, as_reference, standard_effects
-from jaxreg._numerics.pytree import record, static
-from jaxreg._numerics.tangents import solve_sums
-from jaxreg._table import Table, Tabular, long_form
+from jaxreg._report.table import Table, Tabular, long_form
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreg._arithmetic.reductions import matmul, total
+from jaxreg._arithmetic.triangular import norm
+from jaxreg._jax.chunks import map_rows
+from jaxreg._jax.elementwise import anywhere
+from jaxreg._least_squares import guard
+from jaxreg._least_squares.projection import centred, coordinates, locate
+from jaxreg._least_squares.rows import BLOCK_ROWS, take
 from jaxreg._model.batch import nan_unless
 from jaxreg._model.posterior import Basis, Posterior, plane, unit_factor
 from jaxreg._model.priors import Reference
-from jaxreg._numerics import guard
-from jaxreg._numerics.chunks import map_rows
-from jaxreg._numerics.elementwise import anywhere
-from jaxreg._numerics.fused import matmul, total
-from jaxreg._numerics.projection import centred, coordinates, locate
-from jaxreg._numerics.rows import BLOCK_ROWS, take
-from jaxreg._numerics.triangular import norm
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from jaxreg._distributions.multivariate_t import draw_with_mixing
 from jaxreg._distributions.univariate import as_shape
+from jaxreg._jax.records import record
 from jaxreg._model.posterior import Posterior, as_posterior
-from jaxreg._numerics.pytree import record
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, PRNGKeyArray

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg._numerics import subset_tree
+from jaxreg._inference import subset_tree
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool

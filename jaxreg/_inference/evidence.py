@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from jaxreg._inputs.arrays import known, require, same_rank
 from jaxreg._model.batch import nan_unless
 from jaxreg._model.posterior import Posterior, as_posterior
 from jaxreg._model.priors import GPrior, Reference
-from jaxreg._numerics.arrays import known, require, same_rank
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

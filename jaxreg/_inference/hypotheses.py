@@ -9,10 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._arithmetic.reductions import matmul, total
 from jaxreg._distributions.multivariate_t import MultivariateT, squared_distance
 from jaxreg._distributions.scaled_f import F
+from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
+from jaxreg._inputs.data import as_indices
+from jaxreg._jax.records import is_traced, record, show
 from jaxreg._model.batch import batched, nan_unless
-from jaxreg._model.inputs import as_indices
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
@@ -20,9 +23,6 @@ from jaxreg._model.posterior import (
     unit_factor,
     without_nan,
 )
-from jaxreg._numerics.arrays import as_floats, as_numbers, known, require
-from jaxreg._numerics.fused import matmul, total
-from jaxreg._numerics.pytree import is_traced, record, show
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._inference.deletion import Deletion, delete, pulls
+from jaxreg._inputs.data import Data, as_data
+from jaxreg._jax.chunks import map_rows
+from jaxreg._jax.devices import whatever_the_sharding
+from jaxreg._jax.records import is_traced, record
 from jaxreg._model.batch import each_member, nan_unless
-from jaxreg._model.inputs import Data, as_data
 from jaxreg._model.posterior import Posterior, as_posterior, as_reference, without_nan
-from jaxreg._numerics.chunks import map_rows
-from jaxreg._numerics.devices import whatever_the_sharding
-from jaxreg._numerics.pytree import is_traced, record
-from jaxreg._numerics.triangular import root_or_zero
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from jaxreg._arithmetic.reductions import total
 from jaxreg._distributions.multivariate_t import as_point
+from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
+from jaxreg._jax.records import record, show
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.moments import Moments
 from jaxreg._model.posterior import Posterior, as_posterior, as_reference, standard_effects
-from jaxreg._numerics.arrays import as_parameters, known, require, same_rank
-from jaxreg._numerics.fused import total
-from jaxreg._numerics.pytree import record, show
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

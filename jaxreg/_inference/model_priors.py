@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreg._inputs.arrays import known, require
+from jaxreg._jax.records import record
 from jaxreg._model.priors import positive_scalar
-from jaxreg._numerics.arrays import known, require
-from jaxreg._numerics.pytree import record
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

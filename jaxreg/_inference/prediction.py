@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
+from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.student_t import StudentT
+from jaxreg._inputs.arrays import as_floats, known, require
+from jaxreg._inputs.data import as_new_rows, check_row_labels
+from jaxreg._least_squares.projection import coordinates, locate
 from jaxreg._model.batch import batched, nan_unless
-from jaxreg._model.inputs import as_new_rows, check_row_labels
 from jaxreg._model.posterior import Posterior, as_posterior, plane, without_nan
-from jaxreg._numerics.arrays import as_floats, known, require
-from jaxreg._numerics.projection import coordinates, locate
-from jaxreg._numerics.triangular import root_or_zero
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike

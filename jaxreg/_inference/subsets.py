@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.reductions import total
+from jaxreg._inference import subset_tree
 from jaxreg._inference.enumeration import bits, weigh_models
 from jaxreg._inference.model_priors import Bernoulli, BetaBinomial
-from jaxreg._model import rounding
-from jaxreg._model.batch import batched, nan_unless
-from jaxreg._model.diagnosis import explain
-from jaxreg._model.inputs import (
+from jaxreg._inputs.data import (
     Data,
     as_count,
     as_data,
@@ -27,16 +27,17 @@ from jaxreg._model.inputs import (
     coefficient_names,
     column_names,
 )
+from jaxreg._jax.records import choose, is_traced, record, static, unchecked
+from jaxreg._least_squares import rank
+from jaxreg._model import rounding
+from jaxreg._model.batch import batched, nan_unless
+from jaxreg._model.diagnosis import explain
 from jaxreg._model.moments import Moments, each_response, reduce_rows
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import GPrior
 from jaxreg._model.status import FitError, Status
 from jaxreg._model.update import update
-from jaxreg._numerics import rank, subset_tree
-from jaxreg._numerics.double import Double
-from jaxreg._numerics.fused import total
-from jaxreg._numerics.pytree import choose, is_traced, record, static, unchecked
-from jaxreg._table import Table, Tabular, long_form
+from jaxreg._report.table import Table, Tabular, long_form
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int

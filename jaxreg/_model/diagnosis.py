@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg._inputs.data import Data
+from jaxreg._jax.records import is_traced
+from jaxreg._least_squares import rank
+from jaxreg._least_squares.tangents import solve_sums
 from jaxreg._model import rounding
-from jaxreg._model.inputs import Data
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Conjugate
 from jaxreg._model.status import FitError, Status
-from jaxreg._numerics import rank
-from jaxreg._numerics.pytree import is_traced
-from jaxreg._numerics.tangents import solve_sums
-from jaxreg._table import listing
+from jaxreg._report.table import listing
 
 USE_FLOAT64 = (
     "Turn float64 on, at the start of the program, and pass float64 data: "

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from jaxreg._inputs.data import Data, as_data, as_flag, column_names
+from jaxreg._jax.devices import is_spread
+from jaxreg._jax.records import is_traced
+from jaxreg._least_squares.methods import LARGE_WORK, solve_if_easy
 from jaxreg._model.batch import each_member
 from jaxreg._model.diagnosis import raise_if_failed
-from jaxreg._model.inputs import Data, as_data, as_flag, column_names
 from jaxreg._model.moments import Moments, as_moments, each_response, reduce_rows
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, Reference, as_prior
 from jaxreg._model.status import Status
 from jaxreg._model.update import update
-from jaxreg._numerics.devices import is_spread
-from jaxreg._numerics.methods import LARGE_WORK, solve_if_easy
-from jaxreg._numerics.pytree import is_traced
 
 if TYPE_CHECKING:
     from jaxtyping import ArrayLike

@@ -12,21 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.reductions import reduce_each
+from jaxreg._inputs.arrays import as_parameters, known, require
+from jaxreg._inputs.data import Data, as_data
+from jaxreg._jax.chunks import chunked_under_vmap, map_responses
+from jaxreg._jax.devices import fold, from_all, whatever_the_sharding
+from jaxreg._jax.records import choose, record, show
+from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.methods import Solution
+from jaxreg._least_squares.rows import Rows
+from jaxreg._least_squares.sums import Sums, combine
+from jaxreg._least_squares.tangents import solve_rows
 from jaxreg._model.batch import each_member
-from jaxreg._model.inputs import Data, as_data
 from jaxreg._model.rounding import tie_rate
 from jaxreg._model.status import Status, first_fault
-from jaxreg._numerics.arrays import as_parameters, known, require
-from jaxreg._numerics.chunks import chunked_under_vmap, map_responses
-from jaxreg._numerics.devices import fold, from_all, whatever_the_sharding
-from jaxreg._numerics.double import Double
-from jaxreg._numerics.factor import Factor
-from jaxreg._numerics.fused import reduce_each
-from jaxreg._numerics.methods import Solution
-from jaxreg._numerics.pytree import choose, record, show
-from jaxreg._numerics.rows import Rows
-from jaxreg._numerics.sums import Sums, combine
-from jaxreg._numerics.tangents import solve_rows
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int

@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg._inputs.data import Data, as_data, as_flag, column_names
+from jaxreg._jax.chunks import chunk_values
+from jaxreg._jax.records import is_traced
+from jaxreg._least_squares.rows import BLOCK_ROWS
 from jaxreg._model.diagnosis import explain_rows, raise_if_failed
 from jaxreg._model.fit import REFERENCE, fit_data, update_batch
-from jaxreg._model.inputs import Data, as_data, as_flag, column_names
 from jaxreg._model.moments import Moments, merge, moments
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg._model.status import FitError, Status
-from jaxreg._numerics.chunks import chunk_values
-from jaxreg._numerics.pytree import is_traced
-from jaxreg._numerics.rows import BLOCK_ROWS
 
 
 def fit_blocks(

@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._arithmetic.double import Double
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT, as_point, squared_distance
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._distributions.univariate import as_tail, evaluate
+from jaxreg._inputs.arrays import as_parameters, same_rank
+from jaxreg._jax.records import is_concrete, record, show, static
+from jaxreg._least_squares.projection import Plane
 from jaxreg._model.moments import Moments
 from jaxreg._model.priors import Prior, Reference
 from jaxreg._model.status import Status
-from jaxreg._numerics.arrays import as_parameters, same_rank
-from jaxreg._numerics.double import Double
-from jaxreg._numerics.projection import Plane
-from jaxreg._numerics.pytree import is_concrete, record, show, static
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int

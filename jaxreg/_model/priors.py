@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._numerics.arrays import as_parameters, known, require
-from jaxreg._numerics.double import Double
-from jaxreg._numerics.factor import Factor
-from jaxreg._numerics.fused import total
-from jaxreg._numerics.pytree import choose, is_traced, record, unchecked
-from jaxreg._numerics.stirling import log_gamma_ratio
-from jaxreg._numerics.sums import Sums, combine, outer, unit_for
-from jaxreg._numerics.triangular import checked_cholesky
+from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.reductions import total
+from jaxreg._arithmetic.triangular import checked_cholesky
+from jaxreg._inputs.arrays import as_parameters, known, require
+from jaxreg._jax.records import choose, is_traced, record, unchecked
+from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.sums import Sums, combine, outer, unit_for
+from jaxreg._special.stirling import log_gamma_ratio
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._numerics.factor import Factor, cancelled, variances
-from jaxreg._numerics.fused import largest, total
-from jaxreg._numerics.pytree import zero_unless
-from jaxreg._numerics.rows import Rows
-from jaxreg._numerics.sums import Sums
+from jaxreg._arithmetic.reductions import largest, total
+from jaxreg._jax.records import zero_unless
+from jaxreg._least_squares.factor import Factor, cancelled, variances
+from jaxreg._least_squares.rows import Rows
+from jaxreg._least_squares.sums import Sums
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreg._arithmetic.reductions import joined, largest, total
+from jaxreg._arithmetic.triangular import root_or_zero
+from jaxreg._jax.records import choose
+from jaxreg._least_squares import guard, rank
+from jaxreg._least_squares.factor import Factor, variances
+from jaxreg._least_squares.rows import BLOCK_ROWS
+from jaxreg._least_squares.sums import Sums
+from jaxreg._least_squares.tangents import solve_sums
 from jaxreg._model import rounding
 from jaxreg._model.moments import Moments
 from jaxreg._model.posterior import Basis, Posterior
 from jaxreg._model.priors import Marginal, Prior
 from jaxreg._model.status import Status, first_fault
-from jaxreg._numerics import guard, rank
-from jaxreg._numerics.factor import Factor, variances
-from jaxreg._numerics.fused import joined, largest, total
-from jaxreg._numerics.pytree import choose
-from jaxreg._numerics.rows import BLOCK_ROWS
-from jaxreg._numerics.sums import Sums
-from jaxreg._numerics.tangents import solve_sums
-from jaxreg._numerics.triangular import root_or_zero
 
 if TYPE_CHECKING:
     from jaxtyping import Array

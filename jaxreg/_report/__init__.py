@@ -1,1 +1,1 @@
-"""Results as text and tables, with no statistics of their own."""
+"""Tables, which hold no statistics of their own."""

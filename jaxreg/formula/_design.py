@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg._model.inputs import MAX_PREDICTORS
-from jaxreg._numerics.arrays import as_numbers
-from jaxreg._table import listing
+from jaxreg._inputs.arrays import as_numbers
+from jaxreg._inputs.data import MAX_PREDICTORS
+from jaxreg._report.table import listing
 from jaxreg.formula._frames import Kind, as_column, convert, kind_of, names_of, pd, select
 from jaxreg.formula._parsing import advice_for, as_python_reads, formulaic, parse, variables
 

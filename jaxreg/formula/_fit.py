@@ -11,11 +11,11 @@ import numpy as np
 from scipy.linalg import null_space
 
 import jaxreg
+from jaxreg._inputs.data import as_data
 from jaxreg._model.fit import REFERENCE, fit_or_raise
-from jaxreg._model.inputs import as_data
 from jaxreg._model.posterior import Posterior, as_reference
 from jaxreg._model.priors import Prior, as_prior
-from jaxreg._table import Table, Tabular
+from jaxreg._report.table import Table, Tabular
 from jaxreg.formula._design import Design, build, row_values
 from jaxreg.formula._frames import UNITS, nearest, pd, select
 

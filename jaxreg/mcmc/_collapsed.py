@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpyro
 from numpyro import handlers
 
+from jaxreg._inputs.data import as_data, as_flag
 from jaxreg._model.fit import fit_data
-from jaxreg._model.inputs import as_data, as_flag
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
 

@@ -16,10 +16,10 @@ from scipy.linalg import solve_triangular
 from jaxreg._distributions.gamma import Gamma
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
+from jaxreg._inputs.data import coefficient_names
 from jaxreg._model.diagnosis import raise_unless_ok
-from jaxreg._model.inputs import coefficient_names
 from jaxreg._model.posterior import Posterior, as_single
-from jaxreg._table import Table, Tabular, listing, long_form
+from jaxreg._report.table import Table, Tabular, listing, long_form
 from jaxreg.mcmc._draws import as_chains
 
 FALSE_ALARM_RATE = 0.01

@@ -11,13 +11,13 @@ import numpyro.distributions as dist
 from numpyro.distributions import transforms
 from scipy import stats
 
+from jaxreg._arithmetic.triangular import triangular_root
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
+from jaxreg._inputs.data import as_data, as_flag, coefficient_names, column_names
 from jaxreg._model.fit import REFERENCE
-from jaxreg._model.inputs import as_data, as_flag, coefficient_names, column_names
-from jaxreg._numerics.triangular import triangular_root
 from jaxreg._optional import optional
 from jaxreg.mcmc._draws import as_chains
 from jaxreg.mcmc._model import pose

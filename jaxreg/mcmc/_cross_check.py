@@ -15,9 +15,9 @@ from numpyro.infer.util import log_density
 from scipy.linalg import solve_triangular
 from tqdm import tqdm
 
+from jaxreg._inputs.data import as_count, as_data, as_flag, coefficient_names, column_names
 from jaxreg._model.diagnosis import raise_unless_ok
 from jaxreg._model.fit import REFERENCE, fit_or_raise
-from jaxreg._model.inputs import as_count, as_data, as_flag, coefficient_names, column_names
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg.mcmc._compare import Report, compare
 from jaxreg.mcmc._model import Problem, pose, sites

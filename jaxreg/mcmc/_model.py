@@ -12,11 +12,11 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
 
+from jaxreg._arithmetic.reductions import matmul
+from jaxreg._arithmetic.triangular import times
+from jaxreg._inputs.data import Data, as_data, as_flag
 from jaxreg._model.fit import REFERENCE
-from jaxreg._model.inputs import Data, as_data, as_flag
 from jaxreg._model.priors import Conjugate, GPrior, Prior, as_prior
-from jaxreg._numerics.fused import matmul
-from jaxreg._numerics.triangular import times
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg._inputs.data import as_indices, coefficient_names
 from jaxreg._model.diagnosis import raise_unless_ok
-from jaxreg._model.inputs import as_indices, coefficient_names
 from jaxreg._model.posterior import Posterior, as_single
 from jaxreg._optional import optional
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import jaxreg
-from jaxreg._model.inputs import coefficient_names
+from jaxreg._inputs.data import coefficient_names
 from jaxreg.plot._canvas import (
     BLUE,
     COLOURS,

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import jaxreg
-from jaxreg._model.inputs import as_data
+from jaxreg._inputs.data import as_data
 from jaxreg._model.posterior import as_scalar_level
-from jaxreg._table import number
+from jaxreg._report.table import number
 from jaxreg.plot._canvas import (
     BLUE,
     ORANGE,

@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxreg
 from jaxreg._inference.influence import Influence
-from jaxreg._numerics.arrays import as_numbers
+from jaxreg._inputs.arrays import as_numbers
 from jaxreg.plot._canvas import BLUE, ORANGE, Axes, axes, guide, named, plain, points
 
 

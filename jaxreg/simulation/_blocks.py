@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg._numerics.chunks import chunk_values
+from jaxreg._jax.chunks import chunk_values
 from jaxreg.simulation._replicate import Outcome, Protocol
 from jaxreg.simulation._study import numeric
 from jaxreg.simulation._tally import Block, tally_block

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxreg._inputs.arrays import as_floats
+from jaxreg._inputs.data import Data, as_data
 from jaxreg._model.fit import fit_data
-from jaxreg._model.inputs import Data, as_data
 from jaxreg._model.priors import Prior
-from jaxreg._numerics.arrays import as_floats
 
 if TYPE_CHECKING:
     from jaxtyping import Array

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jaxreg._inputs.data import as_count, as_flag, coefficient_names
 from jaxreg._model.fit import REFERENCE
-from jaxreg._model.inputs import as_count, as_flag, coefficient_names
 from jaxreg._model.posterior import as_scalar_level
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg._model.status import FitError, Status

@@ -12,7 +12,7 @@ import numpy as np
 from jaxreg._model.diagnosis import explain
 from jaxreg._model.fit import fit_data
 from jaxreg._model.status import Status
-from jaxreg._table import Table, Tabular
+from jaxreg._report.table import Table, Tabular
 from jaxreg.simulation._replicate import Outcome, Protocol, Replicate
 from jaxreg.simulation._tally import NONE
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._arithmetic.double import power_of_two_above
 from jaxreg._model.status import Status
-from jaxreg._numerics.double import power_of_two_above
 from jaxreg.simulation._replicate import Outcome
 
 if TYPE_CHECKING:

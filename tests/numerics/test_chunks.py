@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from oracle import design, exact_fit, regression, relative_error
 
 import jaxreg
-from jaxreg._numerics import chunks
+from jaxreg._jax import chunks
 
 RNG = np.random.default_rng(0)
 

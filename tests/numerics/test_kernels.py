@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 from oracle import regression
 
-from jaxreg._numerics import factor, products, projection
-from jaxreg._numerics.double import Double
-from jaxreg._numerics.rows import Rows
+from jaxreg._arithmetic.double import Double
+from jaxreg._least_squares import factor, products, projection
+from jaxreg._least_squares.rows import Rows
 
 X, y = regression(n=40, p=5)
 RNG = np.random.default_rng(0)

@@ -1,0 +1,1 @@
+"""Double words, reductions and triangular algebra."""

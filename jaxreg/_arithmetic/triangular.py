@@ -1,0 +1,78 @@
+"""Scale factors: matrices `F` that stand for `F @ F.T`, with any leading batch axes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg._arithmetic.double import power_of_two_above
+from jaxreg._arithmetic.reductions import largest, total
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float
+
+
+@jax.jit
+def norm(vectors: Float[Array, "... r"]) -> Float[Array, "..."]:
+    """With no overflow, and a zero gradient at zero."""
+    unit = power_of_two_above(largest(jnp.abs(vectors)))
+    return unit * root_or_zero(total((vectors / unit[..., None]) ** 2))
+
+
+def root_or_zero(square: Array) -> Array:
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+@jax.jit
+def checked_cholesky(matrix: Float[Array, "*batch k k"]) -> Float[Array, "*batch k k"]:
+    """NaN unless the matrix is symmetric and positive definite."""
+    size = jnp.sqrt(jnp.abs(jnp.diagonal(matrix, axis1=-2, axis2=-1)))
+    slack = jnp.finfo(matrix.dtype).eps ** 0.5 * size[..., None] * size[..., None, :]
+    symmetric = (jnp.abs(matrix - matrix.mT) <= slack).all((-2, -1), keepdims=True)
+    return jnp.where(symmetric, jnp.linalg.cholesky(matrix), jnp.nan)
+
+
+def triangular_root(
+    factor: Float[Array, "*batch k r"],
+) -> tuple[Float[Array, "*batch k k"], Bool[Array, " *batch"]]:
+    """An upper triangular `R` with `R'R = F F'`, and whether the rows of `F` are independent.
+
+    If they are not, `R` is the identity.
+    """
+    k, r = factor.shape[-2:]
+    if r < k:
+        factor = jnp.pad(factor, [(0, 0)] * (factor.ndim - 1) + [(0, k - r)])
+    # Householder's method is accurate for each column of F alone only with the large ones first.
+    fixed = lax.stop_gradient(factor)
+    sizes = norm(fixed)
+    order = jnp.argsort(-largest(jnp.abs(fixed) / sizes[..., None], axis=-2))[..., None, :]
+
+    def root_of(factor: Array) -> Array:
+        return jnp.linalg.qr(jnp.take_along_axis(factor, order, axis=-1).mT, mode="r")
+
+    remainders = jnp.abs(jnp.diagonal(root_of(fixed), axis1=-2, axis2=-1))
+    regular = (remainders > 4 * jnp.finfo(factor.dtype).eps * sizes).all(-1)
+    identity = jnp.broadcast_to(jnp.eye(k, max(k, r), dtype=factor.dtype), factor.shape)
+    return root_of(jnp.where(regular[..., None, None], factor, identity)), regular
+
+
+def whiten(
+    root: Float[Array, "*batch k k"], vectors: Float[Array, "... k"]
+) -> Float[Array, "... k"]:
+    """Solve `root' z = vector`, with the vectors' leading axes broadcast against the batch."""
+
+    def solve(root: Array, vector: Array) -> Array:
+        return jax.scipy.linalg.solve_triangular(root, vector, trans=1)
+
+    with jax.numpy_rank_promotion("allow"):
+        return jnp.vectorize(solve, signature="(k,k),(k)->(k)")(root, vectors)
+
+
+def times(
+    factor: Float[Array, "*batch k r"], vectors: Float[Array, "... r"]
+) -> Float[Array, "... k"]:
+    with jax.numpy_rank_promotion("allow"):
+        return jnp.einsum("...kr,...r->...k", factor, vectors, precision=lax.Precision.HIGHEST)

@@ -1,0 +1,96 @@
+"""The coefficient table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg._inference.hypotheses import f_test
+from jaxreg._inference.likelihood import fit_statistics
+from jaxreg._inputs.data import coefficient_names
+from jaxreg._jax.records import is_traced
+from jaxreg._model.diagnosis import explain
+from jaxreg._model.posterior import Posterior, as_posterior
+from jaxreg._model.priors import Reference
+from jaxreg._model.status import Status
+from jaxreg._report.table import Table, long_form, number
+
+
+def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float = 0.95) -> Table:
+    """A table that prints as text, shows as HTML in a notebook and has `.to_frame()`.
+
+    `names` are those of the predictors, or of all the coefficients.
+
+    >>> jaxreg.summary(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 7.0]), ["dose"])
+    Linear regression on 4 rows, reference prior
+    <BLANKLINE>
+    term          coef      se    2.5%  97.5%        t       p
+    Intercept  -0.7500  0.8979  -4.613  3.113  -0.8353   0.491
+    dose         1.850  0.3279  0.4393  3.261    5.642  0.0300
+    <BLANKLINE>
+    s = 0.7331 on 2 df
+    R² = 0.9409, adjusted 0.9113
+    F = 31.84 on 1 and 2 df, p = 0.0300
+    """
+    if is_traced(as_posterior(post)):
+        raise TypeError("summary needs concrete numbers. Call it outside jit, vmap and grad.")
+    labels = coefficient_names(names, post._p, post.intercept)
+    found = jax.device_get(_numbers(post, post.interval(level)))
+    coef, se, lower, upper, t, p = np.moveaxis(found["rows"], -2, 0)
+    ends = {f"{50 - 50 * float(level):.6g}%": lower, f"{50 + 50 * float(level):.8g}%": upper}
+    columns = long_form(post.status.shape, "term", labels, coef=coef, se=se, **ends, t=t, p=p)
+    # A tight interval needs more digits than usual for its ends to differ.
+    digits = np.log10(np.clip(np.abs(np.nan_to_num(t)), 10, 1e12)).astype(int).ravel() + 3
+    shown = dict.fromkeys(["coef", *ends], digits) | {"p": 3}
+    prior = "reference" if isinstance(post.prior, Reference) else type(post.prior).__name__
+    if post.status.ndim:
+        return Table(
+            f"{post.status.size:,} linear regressions, {prior} prior",
+            columns,
+            _batch_notes(post, labels),
+            shown,
+        )
+    title = f"Linear regression on {number(found['count'].item())} rows, {prior} prior"
+    return Table(title, columns, _notes(post, found, labels), shown)
+
+
+@jax.jit
+def _numbers(post: Posterior, interval: tuple[Any, Any]) -> dict[str, Any]:
+    rows = jax.numpy.stack([post.coef, post.se, *interval, post.t, post.p_values], -2)
+    found: dict[str, Any] = {"rows": rows, "count": post.moments.count}
+    if isinstance(post.prior, Reference):
+        found["statistics"] = fit_statistics(post)
+    return found | ({"test": f_test(post)} if post._p else {})
+
+
+def _batch_notes(post: Posterior, labels: list[str]) -> list[str]:
+    notes = [post._status_]
+    for at in np.argwhere(np.asarray(post.status))[:1].tolist():
+        member = jax.tree.map(lambda leaf, at=at: leaf[tuple(at)], post)
+        reason = explain(member, names=labels[post.intercept :])
+        notes.append(f"The first to fail is member {', '.join(map(str, at))}. {reason}")
+    return notes
+
+
+def _notes(post: Posterior, found: dict[str, Any], labels: list[str]) -> list[str]:
+    status = Status(int(post.status))
+    if status != Status.OK:
+        return [f"{status.name}: {explain(post, names=labels[post.intercept :])}"]
+
+    def show(value: Any, digits: int = 4) -> str:
+        return number(float(value), digits)
+
+    notes = [f"s = {show(post.s)} on {show(post.df)} df"]
+    if "statistics" not in found:
+        notes.append(f"log evidence = {float(post.log_marginal):.2f}")
+    elif post._p:
+        statistics, about = found["statistics"], "" if post.intercept else " (about zero)"
+        notes.append(f"R²{about} = {show(statistics.r2)}, adjusted {show(statistics.adj_r2)}")
+    if post._p:
+        test = found["test"]
+        df = f"{show(test.df1)} and {show(test.df2)} df"
+        notes.append(f"F = {show(test.statistic)} on {df}, p = {show(test.p_value, 3)}")
+    return notes

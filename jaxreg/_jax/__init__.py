@@ -1,0 +1,1 @@
+"""Plumbing around JAX: records, the chunk loop, sharding and elementwise rules."""

@@ -1,0 +1,136 @@
+"""Tables that print as text, show as HTML in a notebook and convert to a data frame."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg._jax.records import is_concrete
+from jaxreg._optional import optional
+
+MOST_ROWS_SHOWN = 120
+_SIDES = {True: "left", False: "right"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Named columns of equal length, with a title above and notes below."""
+
+    title: str
+    columns: dict[str, Any]
+    notes: Sequence[str] = ()
+    digits: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Significant digits, for a column or each of its rows, where not 4. -1: one decimal."""
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        if column not in self.columns:
+            raise KeyError(f"There is no column {column!r}. There are {list(self.columns)}.")
+        return np.asarray(self.columns[column])
+
+    def to_frame(self) -> Any:
+        """Every row, at full precision, as a pandas data frame."""
+        return optional("pandas", "formula").DataFrame({name: self[name] for name in self.columns})
+
+    def __repr__(self) -> str:
+        cells = self._cells()
+        padded = [
+            [(cell.ljust if is_text else cell.rjust)(max(map(len, column))) for cell in column]
+            for column, is_text in cells
+        ]
+        lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+        parts = [_printable(self.title)], lines, [_printable(note) for note in self._notes()]
+        return "\n\n".join("\n".join(part) for part in parts if any(part))
+
+    def _repr_html_(self) -> str:
+        cells = [
+            [
+                f'<{tag} style="text-align: {_SIDES[is_text]}">{html.escape(cell)}</{tag}>'
+                for tag, cell in zip(["th"] + ["td"] * (len(column) - 1), column, strict=True)
+            ]
+            for column, is_text in self._cells()
+        ]
+        rows = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
+        notes = "<br>".join(html.escape(note) for note in self._notes())
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<p><b>{html.escape(self.title)}</b></p><table>{rows}</table><p>{notes}</p></div>"
+        )
+
+    def _cells(self) -> list[tuple[list[str], bool]]:
+        """Each column under its heading, and whether it is text."""
+        cells = []
+        for name in self.columns:
+            values = self[name]
+            digits = np.broadcast_to(self.digits.get(name, 4), len(values))[:MOST_ROWS_SHOWN]
+            shown = map(number, values[:MOST_ROWS_SHOWN].tolist(), digits.tolist())
+            cells.append(([_printable(text) for text in (name, *shown)], values.dtype.kind in "UO"))
+        return cells
+
+    def _notes(self) -> list[str]:
+        hidden = max(map(len, self.columns.values()), default=0) - MOST_ROWS_SHOWN
+        more = [f"{hidden:,} more rows are in .to_frame()."] if hidden > 0 else []
+        return [*more, *self.notes]
+
+
+class Tabular:
+    """A result that prints, shows and converts as its `table()` does."""
+
+    def table(self) -> Table:
+        raise NotImplementedError
+
+    def to_frame(self) -> Any:
+        """The table as a pandas data frame."""
+        return self.table().to_frame()
+
+    def __repr__(self) -> str:
+        is_pytree = not jax.tree_util.all_leaves([self])
+        return (
+            f"{type(self).__name__}(...)"
+            if is_pytree and not is_concrete(self)
+            else repr(self.table())
+        )
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def long_form(
+    batch: tuple[int, ...], heading: str, labels: Sequence[str], **columns: Any
+) -> dict[str, Any]:
+    """Columns of shape `batch + (len(labels),)` as one row for each member and label."""
+    shape = (*batch, len(labels))
+    members = [axis.ravel() for axis in np.indices(shape)[:-1]]
+    names = ["member"] if len(batch) == 1 else [f"axis {i}" for i in range(len(batch))]
+    values = {heading: np.array(labels, object), **columns}
+    flat = {name: np.broadcast_to(column, shape).ravel() for name, column in values.items()}
+    return dict(zip(names, members, strict=True)) | flat
+
+
+def listing(items: Sequence[Any], noun: str = "", most: int = 5) -> str:
+    """For example 'rows 1, 2 and 5'."""
+    words = [str(item) for item in items[:most]]
+    if len(items) > most:
+        words.append(f"{len(items) - most:,} more")
+    text = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return f"{noun}{'s' * (len(items) > 1)} {text}" if noun else text
+
+
+def number(value: Any, digits: int = 4) -> str:
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    if np.isnan(value):
+        return "-"
+    if digits < 0:
+        return f"{value:z.{-digits}f}"
+    if 10 ** (digits - 1) <= abs(value) < 1e9 or (value.is_integer() and abs(value) < 1e9):
+        return f"{value:.0f}"
+    return f"{value:#.{digits}g}".replace(".e", "e")
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Tail areas, quantiles and variates."""
