@@ -18,7 +18,9 @@ def generate(key, n, effect):
 def main():
     conditions = {"n": [10, 20, 40, 80, 160], "effect": [0.5, 0.8]}
     study = jaxreg.simulation.grid(jax.random.key(0), generate, 20_000, conditions)
-    for condition, power, error in zip(study.conditions, *study.power, strict=True):
+    for condition, power, error in zip(
+        study.conditions, study.power.value, study.power.mcse, strict=True
+    ):
         print(f"{condition}: {power[1]:.3f} ± {error[1]:.3f}")
     return study
 

@@ -1,10 +1,43 @@
+"""Most tests run in float64 with strict promotion, on one device, and with LLVM's optimiser off.
+
+That halves the time spent compiling. Those marked `optimised` have it on, since it can change
+rounding, and those that use `defaults` run exactly as a user's program does.
+"""
+
 import jax
 import pytest
 
-jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_numpy_dtype_promotion", "strict")
+STRICT = {
+    "jax_enable_x64": True,
+    "jax_numpy_rank_promotion": "raise",
+    "jax_numpy_dtype_promotion": "strict",
+}
+DEFAULTS = {name: jax.config.values[name] for name in STRICT}
+
+
+def _set(settings):
+    for name, value in settings.items():
+        jax.config.update(name, value)
+
+
+_set(STRICT)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_compiled_programs(request):
+    """Among modules and workers, and from one run to the next."""
+    if cache := getattr(request.config, "cache", None):
+        jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _compile_for_the_module(request):
+    """Each program maps memory, and a process may hold only so many mappings."""
+    optimised = request.node.get_closest_marker("optimised") is not None
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture
@@ -14,15 +47,16 @@ def float32():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _forget_compiled_programs():
-    """Each program maps memory, and a process may hold only so many mappings."""
-    yield
-    jax.clear_caches()
-
-
 @pytest.fixture
 def lenient():
     """JAX's default promotion rules, which NumPyro and users' own code rely on."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@pytest.fixture
+def defaults():
+    """JAX's own settings, which the test may change as a program would."""
+    _set(DEFAULTS)
+    yield
+    _set(STRICT)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -63,11 +63,20 @@ class Double:
 
     @jax.jit
     def __truediv__(self, other: Double) -> Double:
-        guess = self.high / other.high
-        return _ordered_sum(guess, (self - other * guess).value / other.high)
+        reciprocal = 1 / other.high  # XLA would give each division a kernel of its own
+        guess = rounded(self.high * reciprocal)
+        return _ordered_sum(guess, (self - other * guess).value * reciprocal)
 
     def sum(self, axis: int) -> Double:
         return _sum(self, axis % self.high.ndim)
+
+
+Words = TypeVar("Words", Array, Double)
+
+
+def high(number: Array | Double) -> Array:
+    """For code that works in one word or in two."""
+    return number.high if isinstance(number, Double) else number
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg._arithmetic.double import rounded
+from jaxreg._arithmetic.double import Double, Words, rounded
 
 
 def reduce_each(
@@ -31,14 +31,19 @@ def _on_each(operation: Callable[[Array, Array], Array]) -> Callable[..., tuple[
     return step
 
 
+def total(terms: Words, axis: int = -1) -> Words:
+    """The sum, of floats or of double words."""
+    return terms.sum(axis) if isinstance(terms, Double) else _total(terms, axis)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def total(terms: Array, axis: int = -1) -> Array:
+def _total(terms: Array, axis: int) -> Array:
     return reduce_each([terms], lax.add, axis)[0]
 
 
-@total.defjvp
+@_total.defjvp
 def _total_rule(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return total(primals[0], axis), tangents[0].sum(axis)
+    return _total(primals[0], axis), tangents[0].sum(axis)
 
 
 def largest(sizes: Array, axis: int = -1) -> Array:
@@ -49,26 +54,28 @@ def largest(sizes: Array, axis: int = -1) -> Array:
     return reduce_each([lax.stop_gradient(sizes)], lax.max, axis)[0]
 
 
+def every(flags: Array) -> Array:
+    """Whether all are true along the first axis."""
+    return largest(jnp.where(flags, 0, np.float32(1)), 0) == 0  # booleans would not vectorise
+
+
+def some(flags: Array) -> Array:
+    """Whether any at all is true, in one kernel where XLA would make three."""
+    return jnp.logical_or(*reduce_each([flags.ravel(), flags.ravel()[::-1]], lax.bitwise_or, 0))
+
+
 def largest_magnitude(values: Array, axis: int) -> Array:
     """As two maxima, since XLA splits one long reduction into stages and stores its terms."""
     return lax.max(*reduce_each([values, -values], lax.max, axis))
 
 
 def joined(first: Array, second: Array) -> Array:
-    """Along the last axis. A select fuses, where a concatenation copies each short row apart."""
-    a, b = first.shape[-1], second.shape[-1]
-    others = [(0, 0)] * (first.ndim - 1)
-    padded = jnp.pad(first, [*others, (0, b)]), jnp.pad(second, [*others, (a, 0)])
-    return lax.select(lax.broadcasted_iota(jnp.int32, padded[0].shape, first.ndim - 1) < a, *padded)
+    """Along the first axis. A select fuses, where a concatenation copies."""
+    a, b, others = len(first), len(second), [(0, 0)] * (first.ndim - 1)
+    padded = jnp.pad(first, [(0, b), *others]), jnp.pad(second, [(a, 0), *others])
+    return lax.select(lax.broadcasted_iota(jnp.int32, padded[0].shape, 0) < a, *padded)
 
 
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision. By default GPUs round float32 operands to 10 bits."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
-def apply(matrix: Array, vectors: Array) -> Array:
-    """`matrix` (r, p) times each of `vectors` (m, p), as an (m, r) array."""
-    if len(vectors) > 1 and len(matrix) > 1:
-        return matmul(vectors, matrix.T)
-    return total(matrix[None] * vectors[:, None])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -51,12 +51,39 @@ def triangular_root(
     order = jnp.argsort(-largest(jnp.abs(fixed) / sizes[..., None], axis=-2))[..., None, :]
 
     def root_of(factor: Array) -> Array:
-        return jnp.linalg.qr(jnp.take_along_axis(factor, order, axis=-1).mT, mode="r")
+        return qr(jnp.take_along_axis(factor, order, axis=-1).mT)[1]
 
     remainders = jnp.abs(jnp.diagonal(root_of(fixed), axis1=-2, axis2=-1))
-    regular = (remainders > 4 * jnp.finfo(factor.dtype).eps * sizes).all(-1)
+    regular = (remainders > 32 * jnp.finfo(factor.dtype).eps * sizes).all(-1)
     identity = jnp.broadcast_to(jnp.eye(k, max(k, r), dtype=factor.dtype), factor.shape)
     return root_of(jnp.where(regular[..., None, None], factor, identity)), regular
+
+
+@jax.custom_jvp
+def qr(matrix: Array) -> tuple[Array, Array]:
+    return tuple(jnp.linalg.qr(matrix))  # type: ignore[return-value]
+
+
+@qr.defjvp
+def _qr_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    """JAX's own rule multiplies at the default precision, which on a GPU is 10 bits."""
+    with jax.default_matmul_precision("highest"):
+        return jax.jvp(lambda matrix: tuple(jnp.linalg.qr(matrix)), primals, tangents)
+
+
+def low_rank_distance(
+    factor: Float[Array, "*batch k r"], own: Float[Array, "*batch k"], x: Float[Array, "... k"]
+) -> tuple[Float[Array, "..."], Float[Array, " *batch"]]:
+    """`x' S⁻¹ x` and half of `log det S`, for `S = diag(own²) + F F'`, in time linear in `k`.
+
+    The first is the residual of a ridge regression of `x / own` on `F / own`.
+    """
+    own, r = jnp.where(own > 0, own, 1), factor.shape[-1]
+    identity = jnp.broadcast_to(jnp.eye(r, dtype=own.dtype), (*own.shape[:-1], r, r))
+    Q, R = qr(jnp.concatenate([factor / own[..., None], identity], axis=-2))
+    target = jnp.pad(x / jnp.broadcast_to(own, x.shape), [(0, 0)] * (x.ndim - 1) + [(0, r)])
+    volume = jnp.log(own).sum(-1) + jnp.log(jnp.abs(jnp.diagonal(R, axis1=-2, axis2=-1))).sum(-1)
+    return ((target - times(Q, times(Q.mT, target))) ** 2).sum(-1), volume
 
 
 def whiten(

@@ -11,7 +11,14 @@ import numpy as np
 from jax import lax
 
 from jaxreg._arithmetic.reductions import matmul
-from jaxreg._arithmetic.triangular import checked_cholesky, norm, times, triangular_root, whiten
+from jaxreg._arithmetic.triangular import (
+    checked_cholesky,
+    low_rank_distance,
+    norm,
+    times,
+    triangular_root,
+    whiten,
+)
 from jaxreg._distributions.student_t import StudentT, with_variance
 from jaxreg._distributions.univariate import as_shape, as_tail, common_type
 from jaxreg._inputs.arrays import as_floats, as_parameters, known, require, same_rank
@@ -21,6 +28,9 @@ from jaxreg._special.gamma_draws import unit_gamma
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+
+MAX_DENSE = 20_000
 
 
 @record
@@ -38,7 +48,8 @@ class MultivariateT:
 
     df: Float[Array, " *batch"]
     loc: Float[Array, "*batch k"]
-    factor: Float[Array, "*batch k r"]
+    _factor: Float[Array, "*batch k r"]
+    _own: Float[Array, "*batch k"] | None  # the diagonal of any further square block of `factor`
 
     def __init__(self, df: ArrayLike, loc: ArrayLike, scale_matrix: ArrayLike):
         nu, centre, scale = as_floats(df=df, loc=loc, scale_matrix=scale_matrix)
@@ -55,12 +66,25 @@ class MultivariateT:
         vars(self).update(
             df=jnp.broadcast_to(nu, batch),
             loc=jnp.broadcast_to(centre, batch + centre.shape[-1:]),
-            factor=jnp.broadcast_to(factor, batch + scale.shape[-2:]),
+            _factor=jnp.broadcast_to(factor, batch + scale.shape[-2:]),
+            _own=None,
         )
 
     @classmethod
-    def _of(cls, df: Array, loc: Array, factor: Array) -> MultivariateT:
-        return unchecked(cls, df=df, loc=loc, factor=factor)
+    def _of(cls, df: Array, loc: Array, factor: Array, own: Array | None = None) -> MultivariateT:
+        return unchecked(cls, df=df, loc=loc, _factor=factor, _own=own)
+
+    @property
+    def factor(self) -> Float[Array, "*batch k r"]:
+        k = self.loc.shape[-1]
+        if self._own is None:
+            return self._factor
+        if k > MAX_DENSE:
+            raise ValueError(
+                f"A matrix of {k:,} rows is past the limit of {MAX_DENSE:,}. log_prob, sample and "
+                "marginals need none."
+            )
+        return jnp.concatenate([_on_diagonal(self._own), self._factor], axis=-1)
 
     @property
     def scale_matrix(self) -> Float[Array, "*batch k k"]:
@@ -78,10 +102,15 @@ class MultivariateT:
     @property
     def marginals(self) -> StudentT:
         """Each coordinate on its own."""
-        return StudentT._of(df=self.df[..., None], loc=self.loc, scale=norm(self.factor))
+        own = [] if self._own is None else [self._own[..., None]]
+        scale = norm(jnp.concatenate([*own, self._factor], axis=-1))
+        return StudentT._of(df=self.df[..., None], loc=self.loc, scale=scale)
 
     def log_prob(self, x: ArrayLike) -> Float[Array, "..."]:
-        """The log density. It is NaN if some coordinates are linear functions of the others."""
+        """The log density. It is NaN if some coordinates are linear functions of the others.
+
+        A coordinate with no spread at all, such as a column that is out, does not count.
+        """
         return _log_prob(self, self._point(x))
 
     def mass_outside(self, x: ArrayLike) -> Float[Array, "..."]:
@@ -109,15 +138,40 @@ def as_point(x: ArrayLike, k: int, name: str) -> Array:
 
 
 @jax.jit
-def squared_distance(t: MultivariateT, x: Array) -> tuple[Array, Array, Array]:
-    """`(x - loc)' scale_matrix⁻¹ (x - loc)`, half the log determinant, and where they exist."""
+def squared_distance(t: MultivariateT, x: Array) -> tuple[Array, Array, Array, Array]:
+    """`(x - loc)' scale_matrix⁻¹ (x - loc)`, half the log determinant, the rank, and if they exist."""
     dtype = common_type(t.loc, x)
     t, valid = _without_invalid(jax.tree.map(lambda leaf: leaf.astype(dtype), t))
-    root, regular = triangular_root(t.factor)
     x, loc = same_rank(x.astype(dtype), t.loc)
+    k, r = t._factor.shape[-2:]
+    rank = jnp.full(valid.shape, k, dtype)
+    if t._own is not None and k > r:
+        square, volume = low_rank_distance(t._factor, t._own, x - loc)
+        return tuple(same_rank(square, volume, rank, valid & (t._own > 0).all(-1)))  # type: ignore[return-value]
+    is_fixed = (t.factor == 0).all(-1)
+    root, regular = triangular_root(
+        jnp.concatenate([t.factor, _on_diagonal(is_fixed.astype(dtype))], axis=-1)
+    )
+    remainders = jnp.abs(jnp.diagonal(root, axis1=-2, axis2=-1))
     square = jnp.sum(whiten(root, x - loc) ** 2, axis=-1)
-    volume = jnp.log(jnp.abs(jnp.diagonal(root, axis1=-2, axis2=-1))).sum(-1)
-    return tuple(same_rank(square, volume, valid & regular))  # type: ignore[return-value]
+    # In the direction of least spread, the rounding of `loc` can be far beyond its scale.
+    blur = jnp.finfo(dtype).eps * (jnp.abs(t.loc) / remainders).max(-1)
+    square, blur, regular = same_rank(square, blur, regular)
+    is_off = jnp.logical_and(*same_rank(is_fixed, x != loc)).any(-1)
+    results = (
+        jnp.where(is_off, jnp.inf, square),
+        jnp.log(remainders).sum(-1),
+        rank - is_fixed.sum(-1, dtype),
+    )
+    return tuple(
+        same_rank(*results, jnp.logical_and(*same_rank(valid, regular & (blur**2 <= 1 + square))))
+    )  # type: ignore[return-value]
+
+
+def _on_diagonal(values: Float[Array, "*batch k"]) -> Float[Array, "*batch k k"]:
+    shape = (*values.shape, values.shape[-1])
+    row, column = (lax.broadcasted_iota(jnp.int32, shape, values.ndim + i) for i in (-1, 0))
+    return jnp.where(row == column, values[..., None], 0)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -127,16 +181,19 @@ def draw_with_mixing(t: MultivariateT, key: Array, shape: tuple[int, ...]) -> tu
     df, loc, valid = (lax.expand_dims(a, range(len(shape))) for a in (t.df, t.loc, valid))
     normal_key, gamma_key = jax.random.split(key)
     shape += t.df.shape
-    normal = jax.random.normal(normal_key, (*shape, t.factor.shape[-1]), loc.dtype)
+    k, r = t._factor.shape[-2:]
+    normal = jax.random.normal(normal_key, (*shape, r if t._own is None else k + r), loc.dtype)
+    steps = times(t._factor, normal[..., -r:])
+    if t._own is not None:
+        steps += jnp.broadcast_to(t._own, steps.shape) * normal[..., :k]
     mixing = jnp.sqrt(unit_gamma(gamma_key, df / 2, shape))
-    draws = loc + times(t.factor, normal) / mixing[..., None]
+    draws = loc + steps / mixing[..., None]
     return jnp.where(valid[..., None], draws, jnp.nan), jnp.where(valid, mixing, jnp.nan)
 
 
 @jax.jit
 def _log_prob(t: MultivariateT, x: Array) -> Array:
-    square, volume, valid = squared_distance(t, x)
-    k = x.shape[-1]
+    square, volume, k, valid = squared_distance(t, x)
     df = variance_ratio.finite(_beside(t.df, square, valid))
     density = student.log_constant(df, k) - (df + k) / 2 * jnp.log1p(square / df) - volume
     return jnp.where(valid, density, jnp.nan)
@@ -144,25 +201,27 @@ def _log_prob(t: MultivariateT, x: Array) -> Array:
 
 @jax.jit
 def _mass_outside(t: MultivariateT, x: Array) -> Array:
-    square, _, valid = squared_distance(t, x)
-    k, df = x.shape[-1], _beside(t.df, square, valid)
+    square, _, k, valid = squared_distance(t, x)
+    df = _beside(t.df, square, valid)
     area = variance_ratio.area(lower=False, log=False)
-    mass = area(square / k, jnp.full_like(df, k / 2), variance_ratio.finite(df / 2))
+    mass = area(square / k, k / 2, variance_ratio.finite(df / 2))
     return jnp.where(valid, mass, jnp.nan)
 
 
 def _beside(df: Array, square: Array, valid: Array) -> Array:
-    return jnp.where(valid, df.reshape(valid.shape), 1).astype(square.dtype)
+    return same_rank(jnp.where(df > 0, df, 1), square)[0].astype(square.dtype)
 
 
 def _without_invalid(t: MultivariateT) -> tuple[MultivariateT, Array]:
-    finite = jnp.isfinite(t.loc).all(-1) & jnp.isfinite(t.factor).all((-2, -1))
-    valid = (t.df > 0) & finite & (t.factor != 0).any((-2, -1))
-    k, r = t.factor.shape[-2:]
-    identity = jnp.broadcast_to(jnp.eye(k, r, dtype=t.loc.dtype), t.factor.shape)
+    own = jnp.zeros_like(t.loc) if t._own is None else t._own
+    finite = jnp.isfinite(t.loc + own).all(-1) & jnp.isfinite(t._factor).all((-2, -1))
+    valid = (t.df > 0) & finite & ((t._factor != 0).any((-2, -1)) | (own != 0).any(-1))
+    k, r = t._factor.shape[-2:]
+    identity = jnp.broadcast_to(jnp.eye(k, r, dtype=t.loc.dtype), t._factor.shape)
     safe = MultivariateT._of(
         jnp.where(valid, t.df, 1),
         jnp.where(valid[..., None], t.loc, 0),
-        jnp.where(valid[..., None, None], t.factor, identity),
+        jnp.where(valid[..., None, None], t._factor, identity),
+        None if t._own is None else jnp.where(valid[..., None], own, 1),
     )
     return safe, valid

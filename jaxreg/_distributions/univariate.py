@@ -42,7 +42,7 @@ class Univariate:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return np.broadcast_shapes(*(leaf.shape for leaf in jax.tree.leaves(self)))
+        return np.broadcast_shapes(*(leaf.shape for leaf in jax.tree.leaves(self._alone())))
 
     @property
     def mean(self) -> Float[Array, "..."]:
@@ -56,23 +56,23 @@ class Univariate:
 
     def log_prob(self, x: ArrayLike) -> Float[Array, "..."]:
         """The log density."""
-        return evaluate(self, "_log_prob", *as_parameters(x=x))
+        return evaluate(self, "_log_prob", self._point(x))
 
     def cdf(self, x: ArrayLike) -> Float[Array, "..."]:
         """`P(X ≤ x)`."""
-        return evaluate(self, "_cdf", *as_parameters(x=x))
+        return evaluate(self, "_cdf", self._point(x))
 
     def sf(self, x: ArrayLike) -> Float[Array, "..."]:
         """`P(X > x)`, accurate where `1 - cdf(x)` would round to 0."""
-        return evaluate(self, "_sf", *as_parameters(x=x))
+        return evaluate(self, "_sf", self._point(x))
 
     def log_cdf(self, x: ArrayLike) -> Float[Array, "..."]:
         """`log P(X ≤ x)`, accurate where the probability itself would underflow."""
-        return evaluate(self, "_log_cdf", *as_parameters(x=x))
+        return evaluate(self, "_log_cdf", self._point(x))
 
     def log_sf(self, x: ArrayLike) -> Float[Array, "..."]:
         """`log P(X > x)`, accurate where the probability itself would underflow."""
-        return evaluate(self, "_log_sf", *as_parameters(x=x))
+        return evaluate(self, "_log_sf", self._point(x))
 
     def quantile(self, q: ArrayLike) -> Float[Array, "..."]:
         """The `x` with `P(X ≤ x) = q`."""
@@ -88,6 +88,13 @@ class Univariate:
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "..."]:
         """Independent draws, of shape `shape + self.shape`, differentiable in the parameters."""
         return _draw(self, key, as_shape(shape))
+
+    def _alone(self) -> Univariate:
+        """Without any leaves but its parameters."""
+        return self
+
+    def _point(self, x: Any) -> Array:
+        return as_parameters(x=x)[0]
 
     def _checked_quantile(self, q: Array) -> Array:
         return self._quantile(jnp.where((q >= 0) & (q <= 1), q, jnp.nan))
@@ -133,8 +140,12 @@ def _without_invalid(distribution: Univariate, *arguments: Array) -> tuple[Any, 
     return *jax.tree.unflatten(structure, safe), functools.reduce(operator.and_, validity)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def evaluate(distribution: Univariate, method: str, *arguments: Array) -> Any:
+    return _evaluate(distribution._alone(), method, *arguments)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _evaluate(distribution: Univariate, method: str, *arguments: Array) -> Any:
     safe, arguments, valid = _without_invalid(distribution, *arguments)
     result = getattr(safe, method)(*arguments)
     return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), result)

@@ -10,11 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._inference.hypotheses import judged_by_f
-from jaxreg._inputs.data import as_indices
-from jaxreg._jax.records import record, static
-from jaxreg._least_squares.tangents import solve_sums
+from jaxreg._inputs.options import as_indices
+from jaxreg._jax.records import record, replace, static
 from jaxreg._model.batch import batched, nan_unless
-from jaxreg._model.posterior import Posterior, as_reference, standard_effects
+from jaxreg._model.posterior import (
+    Posterior,
+    as_reference,
+    factor_of,
+    has_estimates,
+    n_coefficients,
+    n_predictors,
+    refactored,
+    standard_effects,
+)
 from jaxreg._report.table import Table, Tabular, long_form
 
 if TYPE_CHECKING:
@@ -31,17 +39,25 @@ class Anova(Tabular):
     sum_sq: Float[Array, " terms"]
     statistic: Float[Array, " terms"]
     p_value: Float[Array, " terms"]
+    log_p_value: Float[Array, " terms"]
     residual_df: Float[Array, ""]
     residual_sum_sq: Float[Array, ""]
     total_sum_sq: Float[Array, ""]
     """About the mean, or about zero if there is no intercept."""
     terms: Terms = static()
     intercept: bool = static()
+    names: tuple[str, ...] | None = static()
+    """Of the coefficients, if they had any."""
 
     def table(self, names: Sequence[str] | None = None) -> Table:
         """With a name for each term."""
         if names is None:
-            names = [" + ".join(f"x{j + 1 - self.intercept}" for j in term) for term in self.terms]
+            names = [
+                " + ".join(
+                    self.names[j] if self.names else f"x{j + 1 - self.intercept}" for j in term
+                )
+                for term in self.terms
+            ]
         if len(names) != len(self.terms):
             raise ValueError(f"names must have {len(self.terms)} entries, one a term.")
 
@@ -52,10 +68,13 @@ class Anova(Tabular):
         df = column(self.df, self.residual_df)
         sum_sq = column(self.sum_sq, self.residual_sum_sq, self.total_sum_sq)
         columns = {"df": df, "sum_sq": sum_sq, "mean_sq": sum_sq / df}
-        columns |= {"F": column(self.statistic), "p": column(self.p_value)}
+        columns |= {
+            "F": column(self.statistic),
+            "p": np.exp(column(self.log_p_value).astype(float)),
+        }
         labels = [*map(str, names), "Residual", "Total"]
         rows = long_form(np.shape(self.residual_df), "term", labels, **columns)
-        return Table("Sequential analysis of variance", rows, digits={"p": 3})
+        return Table("Sequential analysis of variance", rows, tails=["p"])
 
 
 def anova(post: Posterior, *, terms: Sequence[Sequence[int]] | None = None) -> Anova:
@@ -74,44 +93,45 @@ def anova(post: Posterior, *, terms: Sequence[Sequence[int]] | None = None) -> A
     """
     post = as_reference(post, "anova")
     if terms is None:
-        terms = [[j] for j in range(post.intercept, post._k)]
+        terms = [[j] for j in range(post.intercept, n_coefficients(post))]
     if not isinstance(terms, Sequence | np.ndarray):
         raise TypeError("terms must be groups of coefficient indices, as in [[1], [2, 3]].")
-    groups = tuple(as_indices(term, post._k, "A term") for term in terms)
-    listed = as_indices([j for term in groups for j in term], post._k, "terms")
+    groups = tuple(as_indices(term, n_coefficients(post), "A term") for term in terms)
+    listed = as_indices([j for term in groups for j in term], n_coefficients(post), "terms")
     if post.intercept and 0 in listed:
         raise ValueError("Index 0 is the intercept, which is no term. The slopes start at 1.")
     if not all(groups):
         raise ValueError("Every term needs at least one index, as in terms=[[1], [2, 3]].")
-    return _anova(post, groups)
+    return replace(_anova(post, groups), names=post.names)
 
 
 @functools.partial(batched, static=(1,))
 def _anova(post: Posterior, terms: Terms) -> Anova:
     listed = [j - post.intercept for term in terms for j in term]
-    order = sorted(set(range(post._p)) - set(listed)) + listed
-    effects = post._basis.effects
-    if order != sorted(order):
-        sums = post.moments._sums.select(order)
-        effects = solve_sums(post.intercept, sums).effects * sums.unit[-1]
-        effects = jnp.where(post._has_estimates, effects, 0)
-    sizes = np.array([len(term) for term in terms], int)
-    owner = np.repeat(np.arange(len(terms)), sizes)
+    order = sorted(set(range(n_predictors(post))) - set(listed)) + listed
+    effects = (factor_of(post) if order == sorted(order) else refactored(post, order)).effects
+    owner = np.repeat(np.arange(len(terms)), [len(term) for term in terms])
 
-    def by_term(effects: Array) -> Array:
-        squares = effects[len(order) - len(listed) :] ** 2
-        return jnp.zeros(len(terms), effects.dtype).at[owner].add(squares)
+    def by_term(values: Array) -> Array:
+        return (
+            jnp.zeros(len(terms), values.dtype)
+            .at[owner]
+            .add(values[len(order) - len(listed) :] ** 2)
+        )
 
+    sizes = by_term(post.columns[np.array(order, int)].astype(effects.dtype))
     test = judged_by_f(post, by_term(standard_effects(post, effects)), sizes)
     residual = post.df * post.s**2
     return Anova(
         df=test.df1,
-        sum_sq=nan_unless(post._has_estimates, by_term(effects)),
+        sum_sq=nan_unless(has_estimates(post), by_term(effects)),
         statistic=test.statistic,
         p_value=test.p_value,
+        log_p_value=test.log_p_value,
         residual_df=post.df,
         residual_sum_sq=residual,
         total_sum_sq=residual + (effects**2).sum(),
         terms=terms,
         intercept=post.intercept,
+        names=None,
     )

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg._arithmetic.reductions import matmul, total
-from jaxreg._arithmetic.triangular import norm
-from jaxreg._jax.chunks import map_rows
+from jaxreg._arithmetic.triangular import norm, root_or_zero
+from jaxreg._inference.projection import centred, coordinates, locate, map_rows
 from jaxreg._jax.elementwise import anywhere
-from jaxreg._least_squares import guard
-from jaxreg._least_squares.projection import centred, coordinates, locate
-from jaxreg._least_squares.rows import BLOCK_ROWS, take
+from jaxreg._least_squares import accuracy
+from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.rows import take
 from jaxreg._model.batch import nan_unless
-from jaxreg._model.posterior import Basis, Posterior, plane, unit_factor
+from jaxreg._model.posterior import Posterior, df_of, factor_of, sums_of, unit_factor
 from jaxreg._model.priors import Reference
 
 if TYPE_CHECKING:
@@ -38,33 +38,35 @@ class Deletion(NamedTuple):
     s_ratio: Float[Array, " n"]  # s without the row, over s; 0 if nothing would be left of it
 
 
-def delete(post: Posterior, X: Array, y: Array, weights: Array) -> tuple[Deletion, Bool[Array, ""]]:
-    """Also whether these rows' residuals can be those of the fit."""
-    basis, counts = post._basis, weights > 0
-    rise, distance, has_x = locate(plane(post), X)
-    variance = basis.level_root**2 + distance
+def delete(
+    post: Posterior, factor: Factor, X: Array, y: Array, weights: Array
+) -> tuple[Deletion, Bool[Array, ""]]:
+    """Also whether these rows' residuals can be those of the fit. `factor` is shifted as they are."""
+    df, counts, level = df_of(post), weights > 0, factor_of(post).level
+    offset, distance, has_x = locate(factor, X)
+    variance = factor.level_variance + distance
     has_y = jnp.isfinite(y)
-    residual = jnp.where(has_y, y, 0) - basis.level - rise
+    residual = jnp.where(has_y, y, 0) - factor.level.high - factor.level.low - offset
     root_weight, s = jnp.sqrt(jnp.where(counts, weights, 1)), jnp.where(post.ok, post.s, 1)
     leverage = jnp.where(counts, weights, 0) * variance
     # Scaled so that the squares add up to 1.
-    e = jnp.where(counts, residual, 0) * (root_weight / (s * jnp.sqrt(basis.df)))
-    error = _leverage_error(post)
-    noise = error**2 * (1 + total((basis.effects / s) ** 2) / basis.df)
+    e = jnp.where(counts, residual, 0) * (root_weight / (s * jnp.sqrt(df)))
+    error = lax.stop_gradient(accuracy.leverage_error(factor, sums_of(post), post.intercept))
+    noise = error**2 * (1 + total((factor.effects / s) ** 2) / df)
 
     slack = jnp.where(1 - leverage > 100 * error, 1 - leverage, 0)
     left = 1 - e**2 / jnp.where(slack > 0, slack, jnp.inf)
     left = jnp.where(left * slack > 100 * error, left, 0)
     adds_up = jnp.array(True)
     if isinstance(post.prior, Reference):
-        offset = (error * basis.level / s) ** 2 * weights.sum() / basis.df
-        adds_up = ~post.ok | (jnp.abs((e**2).sum() - 1) < 0.05 + 64 * (noise + offset))
+        of_level = (error * factor.level.high / s) ** 2 * weights.sum() / df
+        adds_up = ~post.ok | accuracy.residuals_add_up((e**2).sum(), noise + of_level)
         dominance = jnp.maximum(leverage, jnp.where(slack > 0, 1.5 * (1 - left), 0))
 
         def mended() -> tuple[Array, ...]:
             at = lax.top_k(dominance.astype(jnp.float32), min(DOMINANT_ROWS, len(y)))[1]
             better = _from_other_rows(
-                post, X, jnp.where(counts, root_weight, 0), e, at, error, noise
+                factor, X, jnp.where(counts, root_weight, 0), e, at, error, noise
             )
             return tuple(
                 old.at[at].set(jnp.where(take(dominance, at) > 0.9, new, take(old, at)))
@@ -75,11 +77,9 @@ def delete(post: Posterior, X: Array, y: Array, weights: Array) -> tuple[Deletio
 
     removable = post.ok & counts & (slack > 0)
     has_rest, slack = removable & (left > 0), jnp.where(removable, slack, 1)
-    s_ratio = jnp.sqrt(
-        jnp.where(has_rest, left, 1) * basis.df / jnp.where(basis.df > 1, basis.df - 1, 1)
-    )
+    s_ratio = jnp.sqrt(jnp.where(has_rest, left, 1) * df / jnp.where(df > 1, df - 1, 1))
     rows = Deletion(
-        fitted=nan_unless(has_x, basis.level + rise),
+        fitted=nan_unless(has_x, level.high + (level.low + offset)),
         residual=nan_unless(has_x & has_y, residual),
         leverage=jnp.where(
             post.ok & counts & ~removable, jnp.where(1 - leverage > error, leverage, 1), leverage
@@ -87,41 +87,44 @@ def delete(post: Posterior, X: Array, y: Array, weights: Array) -> tuple[Deletio
         removable=removable,
         root_weight=root_weight,
         slack=slack,
-        standardized=jnp.where(removable, e, 0) * jnp.sqrt(basis.df / slack),
+        standardized=jnp.where(removable, e, 0) * jnp.sqrt(df / slack),
         s_ratio=jnp.where(has_rest, s_ratio, 0),
     )
     return rows, adds_up
 
 
-def pulls(post: Posterior, X: Array) -> Float[Array, "n k"]:
+def coefficient_shifts(post: Posterior, factor: Factor, X: Array) -> Float[Array, "n k"]:
     """`V x`, with each coefficient in units of its own `√V`."""
-    directions = unit_factor(post) / norm(unit_factor(post))[:, None]
-    level, rest = directions[:, 0], directions[:, post.intercept :]
-    return _along(post._basis, level, rest, X)
+    sizes = norm(unit_factor(post))
+    directions = unit_factor(post) / jnp.where(sizes > 0, sizes, 1)[:, None]
+    return _along(factor, directions[:, 0], directions[:, post.intercept :], X)
 
 
-def _along(basis: Basis, level: Array, rest: Float[Array, "r p"], X: Array) -> Float[Array, "n r"]:
+def _along(
+    factor: Factor, level: Array, rest: Float[Array, "r p"], X: Array
+) -> Float[Array, "n r"]:
     """Each row's product with `r` directions in the basis, split into level and rest."""
-    slopes = matmul(rest, basis.root)
-    return (level * basis.level_root)[None] + matmul(centred(basis.centre, X), slopes.T)
+    slopes = matmul(rest, factor.inverse)
+    return (level * root_or_zero(factor.level_variance))[None] + matmul(
+        centred(factor.centre, X), slopes.T
+    )
 
 
 def _from_other_rows(
-    post: Posterior, X: Array, root_weight: Array, e: Array, at: Array, error: Array, noise: Array
+    factor: Factor, X: Array, root_weight: Array, e: Array, at: Array, error: Array, noise: Array
 ) -> tuple[Array, Array, Array]:
     """The slack, residual and remaining share of RSS of rows `at`, with nothing subtracted from 1.
 
     For a gross outlier that difference has no digits. But the hat matrix has `H H = H` and
     `H e = 0`, which give all three as sums over the other rows.
     """
-    basis, own_weight = post._basis, take(root_weight, at)
-    placed = coordinates(plane(post), take(X, at))
-    given = basis, basis.level_root[None], placed
+    own_weight, placed = take(root_weight, at), coordinates(factor, take(X, at))
+    given = factor, root_or_zero(factor.level_variance)[None], placed
     hat = map_rows(lambda given, X: _along(given[0], given[1], given[2], X), given, X).T
     hat *= root_weight[None] * own_weight[:, None]
     is_other = lax.iota(at.dtype, len(X))[None, :] != at[:, None]
     hat = jnp.where(is_other, hat, 0)
-    leverage = own_weight**2 * (basis.level_root**2 + total(placed**2))
+    leverage = own_weight**2 * (factor.level_variance + total(placed**2))
     is_high, high = leverage > 0.5, jnp.maximum(leverage, 0.5)
     slack = jnp.where(is_high, (hat**2).sum(1) / high, 1 - leverage)
     own = jnp.where(is_high, -(hat * e[None]).sum(1) / high, take(e, at))
@@ -129,12 +132,3 @@ def _from_other_rows(
     step = own / jnp.where(exists, slack, jnp.inf)
     left = (jnp.where(is_other, e[None] + hat * step[:, None], 0) ** 2).sum(1)
     return jnp.where(exists, slack, 0), own, jnp.where(left > 64 * noise, left, 0)
-
-
-def _leverage_error(post: Posterior) -> Array:
-    """From the factor, which the guard bounds, and from applying it to a row."""
-    sums, dtype = post.moments._sums, post.s.dtype
-    sizes = (sums.norms() if post.intercept else sums.uncentred_norms()) * sums.unit
-    loss = 1 + lax.stop_gradient(total(total((post._basis.root * sizes[None, :-1]) ** 2)))
-    in_factor = jnp.minimum(loss * guard.sum_error(BLOCK_ROWS, dtype), guard.TOLERANCES[dtype][0])
-    return jnp.maximum(in_factor, 8 * jnp.finfo(dtype).eps * jnp.sqrt(loss))

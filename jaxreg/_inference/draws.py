@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 
 from jaxreg._distributions.multivariate_t import draw_with_mixing
 from jaxreg._distributions.univariate import as_shape
 from jaxreg._jax.records import record
+from jaxreg._model.batch import compiled
 from jaxreg._model.posterior import Posterior, as_posterior
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def sample(key: PRNGKeyArray, post: Posterior, shape: int | tuple[int, ...] = ()
     return _sample(key, as_posterior(post), as_shape(shape))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(compiled, static=(2,))
 def _sample(key: Array, post: Posterior, shape: tuple[int, ...]) -> Draws:
     beta, mixing = draw_with_mixing(post.beta, key, shape)
     return Draws(beta, jnp.broadcast_to(post.s, mixing.shape) / mixing)

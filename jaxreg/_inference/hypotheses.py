@@ -9,20 +9,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import matmul, total
+from jaxreg._arithmetic.triangular import norm
 from jaxreg._distributions.multivariate_t import MultivariateT, squared_distance
 from jaxreg._distributions.scaled_f import F
+from jaxreg._inference.prediction import raise_if_blurred
 from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
-from jaxreg._inputs.data import as_indices
+from jaxreg._inputs.digits import in_two_words
+from jaxreg._inputs.frames import column_labels
+from jaxreg._inputs.names import matched
+from jaxreg._inputs.options import as_indices
 from jaxreg._jax.records import is_traced, record, show
+from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
+    df_of,
+    factor_of,
+    has_estimates,
+    n_coefficients,
+    n_slopes_in,
     standard_effects,
     unit_factor,
     without_nan,
 )
+from jaxreg._report.table import tail_area
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -36,9 +49,15 @@ class FTest:
     df1: Float[Array, ""]
     df2: Float[Array, ""]
     p_value: Float[Array, ""]
+    log_p_value: Float[Array, ""]
 
     def __repr__(self) -> str:
-        return show(self, "statistic", "df1", "df2", "p_value")
+        return show(self, "statistic", "df1", "df2", "_p_value_")
+
+    @property
+    def _p_value_(self) -> Any:
+        p = np.exp(np.asarray(self.log_p_value, float))
+        return tail_area(float(p)) if not p.ndim and p < 1e-300 else p
 
 
 def contrast(post: Posterior, L: ArrayLike) -> MultivariateT:
@@ -50,7 +69,9 @@ def contrast(post: Posterior, L: ArrayLike) -> MultivariateT:
     >>> print(jaxreg.contrast(post, [0, 1]).marginals.sf(1.0).round(3))  # P(slope > 1)
     [0.934]
     """
-    return _contrast(post, *_as_contrasts(L, as_posterior(post)._k))
+    law, is_blurred = _contrast(post, *_as_contrasts(L, as_posterior(post)))
+    raise_if_blurred(is_blurred)
+    return law
 
 
 def f_test(
@@ -67,7 +88,7 @@ def f_test(
     >>> jaxreg.f_test(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]))
     FTest(statistic=36.125, df1=1, df2=2, p_value=0.026583)
     """
-    k = as_posterior(post)._k
+    k = n_coefficients(as_posterior(post))
     if indices is not None and L is not None:
         raise TypeError("Give indices or L, not both.")
     if L is None:
@@ -77,25 +98,27 @@ def f_test(
         if indices is None and isinstance(value, int | float) and value == 0:
             return _overall_test(post)
         L = np.eye(k)[list(chosen)]
-    (rows, independent), (target,) = _as_contrasts(L, k), as_floats(value=value)
-    if target.shape not in ((), rows.shape[:1]):
+    (rows, eps, independent), (target,) = _as_contrasts(L, post), as_floats(value=value)
+    if target.shape not in ((), rows.high.shape[:1]):
         raise ValueError(
-            f"value must be one number, or of shape ({len(rows)},). Got {target.shape}."
+            f"value must be one number, or of shape ({len(rows.high)},). Got {target.shape}."
         )
     require(abs(known(target)) < np.inf, "value must be finite.", value=target)
-    return _f_test(post, rows, independent, target)
+    return _f_test(post, rows, eps, independent, target)
 
 
 def judged_by_f(post: Posterior, square: Array, df1: Any) -> FTest:
     """From squared distances in units of `s`, each over `df1` dimensions."""
-    df1, df2 = jnp.asarray(df1, square.dtype), post._basis.df
-    statistic = nan_unless(post.ok, square / df1)
-    return FTest(statistic, df1, post.df, F._of(df1=df1, df2=df2).sf(statistic))
+    df1, df2 = jnp.asarray(df1, square.dtype), df_of(post)
+    statistic = nan_unless(post.ok & (df1 > 0), square / jnp.maximum(df1, 1))
+    log_p = F._of(df1=df1, df2=df2).log_sf(statistic)
+    return FTest(statistic, df1, post.df, jnp.exp(log_p), log_p)
 
 
-def _as_contrasts(L: Any, k: int) -> tuple[Float[Array, "r k"], Any]:
-    """And whether the rows are independent, judged before they are rounded."""
-    (rows,) = as_floats(L=L)
+def _as_contrasts(L: Any, post: Posterior) -> tuple[Double, Array | None, Any]:
+    """Its rows, the `eps` of any rounding that they have had, and whether they are independent."""
+    L = matched(L, post.names, "L") if column_labels(L) else L
+    k, dtype, rows = n_coefficients(post), post.s.dtype, as_numbers(L, "L")
     if np.ndim(rows) not in (1, 2) or rows.shape[-1] != k or not rows.size:
         raise ValueError(
             f"L must have shape (r, {k}): a column for each coefficient, with any intercept "
@@ -104,11 +127,11 @@ def _as_contrasts(L: Any, k: int) -> tuple[Float[Array, "r k"], Any]:
     rows = known(rows.reshape(-1, k))
     require(abs(rows) < np.inf, "L must be finite.")
     message = "The rows of L are linearly dependent. Drop the rows that the others imply."
-    given = known(as_numbers(L, "L")).reshape(-1, k)
-    given = given if given.dtype in (np.float32, np.float64) else given.astype(float)
+    eps = np.finfo(np.float32).eps.astype(dtype) if rows.dtype == np.float32 else None
+    given = rows if rows.dtype in (np.float32, np.float64) else rows.astype(float)
     independent = len(rows) <= k and _has_full_rank(given, jnp if is_traced(given) else np)
     require(independent, message)
-    return rows, independent
+    return in_two_words(given, dtype), eps, independent
 
 
 def _has_full_rank(L: Any, xp: Any) -> Any:
@@ -121,33 +144,48 @@ def _has_full_rank(L: Any, xp: Any) -> Any:
     return singular_values[-1] > singular_values[0] * L.shape[1] * xp.finfo(L.dtype).eps
 
 
-def _linear(post: Posterior, L: Array, independent: Array) -> MultivariateT:
-    valid = post._has_estimates & independent
-    post, basis, L = without_nan(post), post._basis, L.astype(post.s.dtype)
-    loc, factor = total(L * post.coef[None]), matmul(L, unit_factor(post))
+def _linear(
+    post: Posterior, L: Double, eps: Array | None, independent: Array
+) -> tuple[MultivariateT, Array | None]:
+    """Also whether the rounding of `L` has blurred it."""
+    valid = has_estimates(post) & independent
+    post, fit = without_nan(post), factor_of(post)
+    loc, factor = total(L.high * post.coef[None]), matmul(L.high, unit_factor(post))
     if post.intercept:  # rows near the data cancel less when measured from its centre
-        constant = L[:, :1]
-        moved = (-(basis.centre[None] * constant) + L[:, 1:]).value
-        terms = jnp.column_stack([constant * basis.level, moved * post.coef[None, 1:]])
-        near = jnp.column_stack([constant * basis.level_root, matmul(moved, basis.root.T)])
-        is_near = total(abs(moved) * post.se[None, 1:]) < total(abs(L) * post.se[None])
+        constant = L.high[:, :1]
+        moved = (L[:, 1:] - fit.centre[None] * L[:, :1]).value
+        terms = jnp.column_stack([constant * fit.level.value, moved * post.coef[None, 1:]])
+        near = jnp.column_stack(
+            [constant * jnp.sqrt(fit.level_variance), matmul(moved, fit.inverse.T)]
+        )
+        is_near = total(abs(moved) * post.se[None, 1:]) < total(abs(L.high) * post.se[None])
         loc, factor = (
             jnp.where(is_near, total(terms), loc),
             jnp.where(is_near[:, None], near, factor),
         )
-    return MultivariateT._of(basis.df, *nan_unless(valid, (loc, post.s * factor)))
+    is_blurred = None
+    if eps is not None:
+        steps = jnp.where(inexact(L.high), L.high, 0) * (jnp.abs(post.coef) + post.se)[None]
+        allowed = STANDARD_ERRORS * post.s * norm(factor) + eps * jnp.abs(loc)
+        is_blurred = post.ok & (eps / 4 * norm(steps) > allowed).any()
+        valid &= ~is_blurred
+    return MultivariateT._of(df_of(post), *nan_unless(valid, (loc, post.s * factor))), is_blurred
 
 
 _contrast = batched(_linear)
 
 
 @batched
-def _f_test(post: Posterior, L: Array, independent: Array, value: Array) -> FTest:
-    value = jnp.broadcast_to(value.astype(post.s.dtype), len(L))
-    square, _, valid = squared_distance(_linear(post, L, independent), value)
-    return judged_by_f(post, nan_unless(valid, square), len(L))
+def _f_test(
+    post: Posterior, L: Double, eps: Array | None, independent: Array, value: Array
+) -> FTest:
+    value = jnp.broadcast_to(value.astype(post.s.dtype), len(L.high))
+    square, _, rank, valid = squared_distance(_linear(post, L, eps, independent)[0], value)
+    return judged_by_f(post, nan_unless(valid, square), rank)
 
 
 @batched
 def _overall_test(post: Posterior) -> FTest:
-    return judged_by_f(post, total(standard_effects(post, post._basis.effects) ** 2), post._p)
+    return judged_by_f(
+        post, total(standard_effects(post, factor_of(post).effects) ** 2), n_slopes_in(post)
+    )

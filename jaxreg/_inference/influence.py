@@ -13,13 +13,29 @@ from jax import lax
 
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.student_t import StudentT
-from jaxreg._inference.deletion import Deletion, delete, pulls
-from jaxreg._inputs.data import Data, as_data
-from jaxreg._jax.chunks import map_rows
+from jaxreg._inference.deletion import Deletion, coefficient_shifts, delete
+from jaxreg._inference.predictive import RowwiseT
+from jaxreg._inference.projection import centred, map_rows
+from jaxreg._inputs.data import Data, as_given
 from jaxreg._jax.devices import whatever_the_sharding
 from jaxreg._jax.records import is_traced, record
-from jaxreg._model.batch import each_member, nan_unless
-from jaxreg._model.posterior import Posterior, as_posterior, as_reference, without_nan
+from jaxreg._least_squares import accuracy
+from jaxreg._least_squares.factor import Factor
+from jaxreg._model.batch import compiled, each_member, nan_unless
+from jaxreg._model.posterior import (
+    Posterior,
+    as_posterior,
+    as_reference,
+    df_of,
+    factor_of,
+    has_estimates,
+    labels_of,
+    n_predictors,
+    n_slopes_in,
+    only_columns,
+    sums_of,
+    without_nan,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -58,7 +74,7 @@ def influence(
     >>> print(jaxreg.influence(jaxreg.fit(x, y), x, y).leverage.round(2))
     [0.7 0.3 0.3 0.7]
     """
-    return _on_own_data(_influence, as_reference(post, "influence"), as_data(X, y, weights, mask))
+    return _on_own_data(_influence, as_reference(post, "influence"), X, y, weights, mask)
 
 
 def leave_one_out(
@@ -78,16 +94,19 @@ def leave_one_out(
     >>> print(jaxreg.leave_one_out(jaxreg.fit(x, y), x, y).log_prob(y).sum().round(2))
     -6.91
     """
-    rows = _on_own_data(_leave_one_out, as_posterior(post), as_data(X, y, weights, mask))
-    return StudentT._of(**rows | {"df": rows["df"][..., :1]})  # one for all: tails are quicker
+    rows = _on_own_data(_leave_one_out, as_posterior(post), X, y, weights, mask)
+    return RowwiseT._of(**rows | {"df": rows["df"][..., :1]})  # one for all: tails are quicker
 
 
-def _influence(post: Posterior, row: Deletion, X: Array) -> Influence:
-    has_others = row.removable & (post._basis.df > 1)
+def _influence(post: Posterior, factor: Factor, row: Deletion, X: Array) -> Influence:
+    has_others = row.removable & (df_of(post) > 1)
     studentized = row.standardized / jnp.where(row.s_ratio > 0, row.s_ratio, 1)
     is_extreme = has_others & (row.s_ratio == 0)
     odds = jnp.where(row.removable, row.leverage, 1) / row.slack
-    dfbetas = pulls(post, X) * (studentized * row.root_weight / jnp.sqrt(row.slack))[:, None]
+    dfbetas = (
+        coefficient_shifts(post, factor, X)
+        * (studentized * row.root_weight / jnp.sqrt(row.slack))[:, None]
+    )
 
     def deleted(values: Array) -> Array:
         extreme, exists = (
@@ -103,17 +122,20 @@ def _influence(post: Posterior, row: Deletion, X: Array) -> Influence:
         leverage=row.leverage,
         standardized=nan_unless(row.removable, row.standardized),
         studentized=deleted(studentized),
-        cooks_distance=nan_unless(row.removable, row.standardized**2 * odds / post._k),
+        cooks_distance=nan_unless(
+            row.removable, row.standardized**2 * odds / (n_slopes_in(post) + int(post.intercept))
+        ),
         dffits=deleted(studentized * root_or_zero(odds)),
         dfbetas=deleted(dfbetas),
     )
 
 
-def _leave_one_out(post: Posterior, row: Deletion, _: Array) -> dict[str, Array]:
-    df = post._basis.df
+def _leave_one_out(post: Posterior, factor: Factor, row: Deletion, _: Array) -> dict[str, Array]:
+    df = df_of(post)
     valid = (row.s_ratio > 0) & (df > 1)
     spread = post.s / (row.root_weight * jnp.sqrt(row.slack))
     loc = jnp.where(valid, row.fitted, 0) - row.standardized * spread * row.leverage
+    valid &= jnp.finfo(loc.dtype).eps / 4 * jnp.abs(loc) <= accuracy.STANDARD_ERRORS * spread
     loc, scale = nan_unless(valid, (loc, spread * row.s_ratio))
     return {
         "df": nan_unless(df > 1, jnp.broadcast_to(df - 1, loc.shape)),
@@ -122,9 +144,16 @@ def _leave_one_out(post: Posterior, row: Deletion, _: Array) -> dict[str, Array]
     }
 
 
-def _on_own_data(of_rows: Callable[..., Any], post: Posterior, data: Data) -> Any:
-    if data.X.shape[1] != post._p:
-        raise ValueError(f"X must have the {post._p} columns of the fit. Got {data.X.shape[1]}.")
+def _on_own_data(of_rows: Callable[..., Any], post: Posterior, *rows: Any) -> Any:
+    data = (
+        as_given(*rows, like=labels_of(post))
+        ._replace(dtype=post.s.dtype)
+        .rounded(shift=post.intercept)
+    )
+    if data.X.shape[1] != n_predictors(post):
+        raise ValueError(
+            f"X must have the {n_predictors(post)} columns of the fit. Got {data.X.shape[1]}."
+        )
     if data.y.ndim == 2 and data.y.shape[1:] != post.status.shape:
         raise ValueError(
             f"y has {data.y.shape[1]} columns, but the posterior's batch shape is "
@@ -132,7 +161,7 @@ def _on_own_data(of_rows: Callable[..., Any], post: Posterior, data: Data) -> An
         )
     result, agreements = _over_batch(of_rows, post, data)
     if not is_traced(agreements):
-        faults = ("number of rows", "weights", "residuals")
+        faults = ("number of rows", "weights", "means and residuals")
         for what, agrees in zip(faults, jax.device_get(agreements), strict=True):
             if not agrees.all():
                 raise ValueError(
@@ -143,27 +172,46 @@ def _on_own_data(of_rows: Callable[..., Any], post: Posterior, data: Data) -> An
     return result
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiled, static=(0,))
 def _over_batch(
     of_rows: Callable[..., Any], post: Posterior, data: Data
 ) -> tuple[Any, list[Array]]:
-    dtype, weights = post.s.dtype, data.row_weights()
-    X, y = data.X.astype(dtype), data.y.astype(dtype)
-    w = jnp.ones(len(X), dtype) if weights is None else weights.astype(dtype)
+    weights, (x_digits, y_digits) = data.row_weights(), data.digits or (None, None)
+    w = jnp.ones(len(data.X), post.s.dtype) if weights is None else weights.astype(post.s.dtype)
 
-    def of_chunk(shared: tuple[Posterior, Array], X: Array, rows: Deletion) -> Any:
-        post, valid = shared
-        return nan_unless(valid, of_rows(post, rows, X))
+    def of_chunk(shared: tuple[Posterior, Factor, Array], X: Array, rows: Deletion) -> Any:
+        post, factor, valid = shared
+        return nan_unless(valid, of_rows(post, factor, rows, X))
 
-    def of_data(one: Posterior, X: Array, y: Array, w: Array) -> tuple[Any, list[Array]]:
-        safe, usable = without_nan(one), one._has_estimates
-        rows, adds_up = delete(safe, X, y, w)
-        same_rows = (w != 0).sum().astype(dtype) == one.moments.count
-        same_weights = jnp.abs(w.sum() / one.moments._sums.weight.value - 1) < 1e-3
-        result = map_rows(of_chunk, (safe, usable & same_rows & same_weights & adds_up), X, rows)
-        return result, [agrees | ~usable for agrees in (same_rows, same_weights, adds_up)]
+    def of_data(
+        one: Posterior, X: Array, y: Array, w: Array, y_digits: Any
+    ) -> tuple[Any, list[Array]]:
+        safe, sums, factor = without_nan(one), sums_of(one), factor_of(one, x_digits, y_digits)
+        X = only_columns(one, X)
+        rows, adds_up = delete(safe, factor, X, y, w)
+        centred_X, centred_y = (
+            centred(c.mean - digits.origin if digits else c.mean, values) / c.unit[None]
+            for c, digits, values in ((sums.x, x_digits, X), (sums.y, y_digits, y[:, None]))
+        )
+        fitted_sums = sums.only(one.columns)
+        agreements = [
+            (w != 0).sum().astype(w.dtype) == one.moments.count,
+            jnp.abs(w.sum() / sums.weight.value - 1) < 1e-3,
+            adds_up
+            & accuracy.rows_match(fitted_sums, only_columns(one, centred_X), centred_y[:, 0], w),
+        ]
+        valid = has_estimates(one) & jnp.stack(agreements).all()
+        result = map_rows(of_chunk, (safe, factor, valid), X, rows)
+        return result, [agrees | ~has_estimates(one) for agrees in agreements]
 
-    def of_member(one: Posterior, y: Array = y) -> tuple[Any, list[Array]]:
-        return whatever_the_sharding(of_data, one, X, y, w)
+    def of_member(one: Posterior, own: Any = (data.y, w, y_digits)) -> tuple[Any, list[Array]]:
+        return whatever_the_sharding(of_data, one, data.X, *own)
 
-    return each_member(of_member, post.status.shape, post, *([y.T] if y.ndim == 2 else []))
+    if data.y.ndim == 1:
+        return each_member(of_member, post.status.shape, post)
+    own = (
+        data.y.T,
+        w.T if w.ndim == 2 else w[None],
+        jax.tree.map(lambda leaf: leaf[:, None], y_digits),
+    )
+    return each_member(of_member, post.status.shape, post, own)

@@ -8,13 +8,27 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
 from jaxreg._distributions.multivariate_t import as_point
-from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
+from jaxreg._inputs.arrays import as_numbers, as_parameters, known, require, same_rank
+from jaxreg._inputs.digits import in_two_words
 from jaxreg._jax.records import record, show
-from jaxreg._model.batch import batched, nan_unless
-from jaxreg._model.moments import Moments
-from jaxreg._model.posterior import Posterior, as_posterior, as_reference, standard_effects
+from jaxreg._least_squares.sums import Sums
+from jaxreg._model.batch import batched, compiled, each_member, nan_unless
+from jaxreg._model.posterior import (
+    Posterior,
+    as_posterior,
+    as_reference,
+    df_of,
+    factor_of,
+    has_estimates,
+    log_weights_of,
+    n_coefficients,
+    n_slopes_in,
+    standard_effects,
+    sums_of,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -55,7 +69,8 @@ def deviance(post: Posterior, beta: ArrayLike) -> Float[Array, "..."]:
     >>> print(jaxreg.deviance(post, [0, 1]).round(4))
     9.5
     """
-    return _deviance(post, as_point(beta, as_posterior(post)._k, "beta"))
+    as_point(beta, n_coefficients(as_posterior(post)), "beta")
+    return _deviance(post, in_two_words(as_numbers(beta, "beta"), post.s.dtype))
 
 
 def log_likelihood(post: Posterior, beta: ArrayLike, phi: ArrayLike) -> Float[Array, "..."]:
@@ -67,30 +82,34 @@ def log_likelihood(post: Posterior, beta: ArrayLike, phi: ArrayLike) -> Float[Ar
     """
     (precision,) = as_parameters(phi=phi)
     require(~(known(precision) <= 0), "phi is a precision, and must be positive.", phi=phi)
-    return _log_likelihood(post.moments, deviance(post, beta), precision)
+    return _log_likelihood(post, deviance(post, beta), precision)
 
 
-@jax.jit
-def _deviance(post: Posterior, beta: Array) -> Array:
-    beta, coef = same_rank(beta.astype(post.s.dtype), post.coef)
-    extra = range(coef.ndim - post.coef.ndim)
-    sums, usable = jax.tree.map(
-        lambda leaf: jax.lax.expand_dims(leaf, extra), (post.moments._sums, post._has_estimates)
+@compiled
+def _deviance(post: Posterior, beta: Double) -> Array:
+    def at(sums: Sums, usable: Array, beta: Double) -> Array:
+        slopes, unit = beta[post.intercept :], sums.y.unit[0]
+        scaled = slopes.map(lambda word: word * (sums.x.unit / unit))
+        left = sums.xy - total(sums.xx * scaled[None])
+        about_mean = (sums.yy[0] - total((sums.xy + left) * scaled)).value
+        miss = sums.y.mean[0] - total(sums.x.mean * slopes)
+        miss = (miss - beta[0] if post.intercept else miss).value
+        return nan_unless(
+            usable, jnp.maximum(about_mean, 0) * unit * unit + sums.weight.value * miss**2
+        )
+
+    batch = post.status.shape
+    shape = jnp.broadcast_shapes(beta.high.shape[:-1], batch)
+    extra = (None,) * (len(shape) - len(batch))
+    fitted = jax.tree.map(lambda leaf: leaf[extra], (sums_of(post), has_estimates(post)))
+    return each_member(
+        at, shape, *fitted, beta.map(lambda word: word[(None,) * (len(shape) + 1 - word.ndim)])
     )
-    slopes = beta[..., post.intercept :]
-    line = jnp.concatenate([-slopes, jnp.ones_like(beta[..., :1])], axis=-1)
-    unit = sums.unit[..., -1]
-    scaled = line * (sums.unit / unit[..., None])
-    about_mean = ((sums.scatter * scaled[..., None, :]).sum(-1) * scaled).sum(-1).value
-    miss = ((sums.mean * line).sum(-1) - beta[..., 0] * int(post.intercept)).value
-    return nan_unless(
-        usable, jnp.maximum(about_mean, 0) * unit * unit + sums.weight.value * miss**2
-    )
 
 
-@jax.jit
-def _log_likelihood(moments: Moments, deviance: Array, phi: Array) -> Array:
-    parts = moments.count, moments._log_weights.value, deviance, phi.astype(deviance.dtype)
+@compiled
+def _log_likelihood(post: Posterior, deviance: Array, phi: Array) -> Array:
+    parts = post.moments.count, log_weights_of(post), deviance, phi.astype(deviance.dtype)
     n, log_weights, deviance, phi = same_rank(*parts)
     valid = (phi > 0) & ~jnp.isnan(deviance)
     phi, deviance = jnp.where(valid, phi, 1), jnp.where(valid, deviance, 0)
@@ -99,13 +118,13 @@ def _log_likelihood(moments: Moments, deviance: Array, phi: Array) -> Array:
 
 @batched
 def _fit_statistics(post: Posterior) -> FitStatistics:
-    n, parameters = post.moments.count, post._k + 1
-    residual, explained = post.df * post.s**2, total(post._basis.effects**2)
-    odds = total(standard_effects(post, post._basis.effects) ** 2) / post._basis.df
+    n, parameters = post.moments.count, n_slopes_in(post) + int(post.intercept) + 1
+    residual, explained = post.df * post.s**2, total(factor_of(post).effects ** 2)
+    odds = total(standard_effects(post, factor_of(post).effects) ** 2) / df_of(post)
     unexplained = jnp.where(post.ok, 1 / (1 + odds), nan_unless(explained > 0, 0 * odds))
     log_s = jnp.where(post.ok, jnp.log(jnp.where(post.ok, post.s, 1)), -jnp.inf)
     log_variance = 2 * log_s + jnp.log(2 * math.pi * post.df / n)
-    best = (post.moments._log_weights.value - n * (log_variance + 1)) / 2
+    best = (log_weights_of(post) - n * (log_variance + 1)) / 2
     statistics = FitStatistics(
         r2=jnp.where(post.ok, odds / (1 + odds), 1 - unexplained),
         adj_r2=1 - unexplained * (n - int(post.intercept)) / post.df,
@@ -117,4 +136,4 @@ def _fit_statistics(post: Posterior) -> FitStatistics:
         explained_deviance=explained,
         residual_deviance=residual,
     )
-    return nan_unless(post._has_estimates, statistics)
+    return nan_unless(has_estimates(post), statistics)

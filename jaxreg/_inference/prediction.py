@@ -2,45 +2,68 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.reductions import total
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.multivariate_t import MultivariateT
-from jaxreg._distributions.student_t import StudentT
-from jaxreg._inputs.arrays import as_floats, known, require
-from jaxreg._inputs.data import as_new_rows, check_row_labels
-from jaxreg._least_squares.projection import coordinates, locate
+from jaxreg._inference.predictive import Prediction, Shared
+from jaxreg._inference.projection import coordinates, locate
+from jaxreg._inputs.arrays import USE_FLOAT64, as_floats, known, require
+from jaxreg._inputs.data import as_new_rows
+from jaxreg._inputs.digits import Digits
+from jaxreg._inputs.frames import check_row_labels
+from jaxreg._jax.records import is_traced, unchecked
+from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
 from jaxreg._model.batch import batched, nan_unless
-from jaxreg._model.posterior import Posterior, as_posterior, plane, without_nan
+from jaxreg._model.posterior import (
+    Posterior,
+    as_posterior,
+    df_of,
+    factor_of,
+    has_estimates,
+    labels_of,
+    n_predictors,
+    only_columns,
+    sums_of,
+)
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike
-
-MAX_JOINT_ROWS = 20_000
+    from jaxtyping import Array, ArrayLike, Bool, Float
 
 
-def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = None) -> StudentT:
+class NewRows(NamedTuple):
+    X: Float[Array, "r p"]
+    digits: Digits | None
+    weights: Float[Array, " #r"] | None  # None for the regression function
+
+
+def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = None) -> Prediction:
     """Each new observation: `T_df(x'β̂, s² (1/w + x'Vx))`, where `w` is its weight.
 
-    The columns of `X_new` are matched by position, even if they have names.
+    The result is a `StudentT` with an entry for each row, and its draws are joint. A frame is
+    matched to the fit's columns by name, and an array by position.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(np.round(jaxreg.predict(post, [5]).interval(0.9), 2).ravel())
     [ 5.08 10.92]
     """
-    return _predict(post, *_new_rows(post, X_new, weights))
+    return _prediction(post, _new_rows(post, X_new, 1.0 if weights is None else weights))
 
 
-def predict_mean(post: Posterior, X_new: ArrayLike) -> StudentT:
+def predict_mean(post: Posterior, X_new: ArrayLike) -> Prediction:
     """The regression function at each row: `T_df(x'β̂, s² x'Vx)`. Its `loc` is the fitted value.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(jaxreg.predict_mean(post, [0, 5]).loc.round(2))
     [-0.5  8. ]
     """
-    return _predict(post, as_new_rows(X_new, as_posterior(post)._p), None)
+    return _prediction(post, _new_rows(post, X_new, None))
 
 
 def predict_joint(
@@ -48,60 +71,118 @@ def predict_joint(
 ) -> MultivariateT:
     """The new observations together: `T_df(Xβ̂, s² (W⁻¹ + X V X'))`.
 
+    Its density and its draws take time and memory in proportion to the rows.
+
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(jaxreg.predict_joint(post, [5, 6]).scale_matrix.round(2))
     [[1.   0.8 ]
      [0.8  1.48]]
     """
-    X, w = _new_rows(post, X_new, weights)
-    if len(X) > MAX_JOINT_ROWS:
-        raise ValueError(
-            f"X_new has {len(X):,} rows, and the limit for a joint distribution is "
-            f"{MAX_JOINT_ROWS:,}. Use jaxreg.predict, or draw from jaxreg.sample."
-        )
-    return _predict_joint(post, X, w)
-
-
-def _new_rows(post: Posterior, X_new: Any, weights: Any) -> tuple[Array, Array]:
-    check_row_labels(X_new=X_new, weights=weights)
-    X = as_new_rows(X_new, as_posterior(post)._p)
-    (w,) = as_floats(weights=1.0 if weights is None else weights)
-    if w.shape not in ((), (len(X),)):
-        raise ValueError(f"weights must be one number, or of shape ({len(X)},). Got {w.shape}.")
-    message = "The weights of new rows must be positive: a row has variance sigma² / weight."
-    require(~(known(w) <= 0), message, weights=w)
-    return X, w
-
-
-def _noise(post: Posterior, weights: Array | None) -> tuple[Array | float, Array]:
-    """Each new row's own variance over σ², and whether its prediction exists."""
-    if weights is None:
-        return 0.0, post._has_estimates
-    valid = weights > 0
-    return 1 / jnp.where(valid, weights, 1).astype(post.s.dtype), post._has_estimates & valid
-
-
-@batched
-def _predict(post: Posterior, X: Array, weights: Array | None) -> StudentT:
-    post = without_nan(post)
-    rise, distance, complete = locate(plane(post), X.astype(post.s.dtype))
-    noise, valid = _noise(post, weights)
-    valid &= complete
-    scale = post.s * root_or_zero(post._basis.level_root**2 + distance + noise)
-    loc, scale = nan_unless(valid, (post._basis.level + rise, scale))
-    return StudentT._of(df=post._basis.df, loc=loc, scale=scale)
-
-
-@batched
-def _predict_joint(post: Posterior, X: Array, weights: Array) -> MultivariateT:
-    post, X = without_nan(post), X.astype(post.s.dtype)
-    rise, _, complete = locate(plane(post), X)
-    noise, valid = _noise(post, weights)
-    valid &= complete
-    own = jnp.diag(jnp.broadcast_to(jnp.sqrt(noise), rise.shape))
-    level = jnp.broadcast_to(post._basis.level_root, rise.shape)
-    factor = post.s * jnp.column_stack([own, level, coordinates(plane(post), X)])
-    loc = post._basis.level + rise
-    return MultivariateT._of(
-        post._basis.df, nan_unless(valid, loc), nan_unless(valid[:, None], factor)
+    joint, is_blurred = _predict_joint(
+        post, _new_rows(post, X_new, 1.0 if weights is None else weights)
     )
+    raise_if_blurred(is_blurred)
+    return joint
+
+
+def raise_if_blurred(is_blurred: Array | None) -> None:
+    """For one concrete fit. In a batch, or under a transformation, those rows are NaN."""
+    if is_blurred is not None and not is_traced(is_blurred) and not is_blurred.ndim and is_blurred:
+        raise ValueError(
+            "float32 is too coarse for this answer: the rounding of the new rows, or of the answer "
+            "itself, is not small beside its scale. Pass the rows as float64 NumPy arrays or "
+            f"frames, centre X and y before the fit, or use float64. {USE_FLOAT64}"
+        )
+
+
+def _new_rows(post: Posterior, X_new: Any, weights: Any) -> NewRows:
+    check_row_labels(X_new=X_new, weights=weights)
+    post = as_posterior(post)
+    centre = None if post.status.ndim else factor_of(post).centre
+    X, digits = as_new_rows(
+        X_new, n_predictors(post), labels_of(post).predictors, post.s.dtype, centre
+    )
+    (w,) = as_floats(weights=weights)
+    if w is not None:
+        if w.shape not in ((), (len(X),)):
+            raise ValueError(f"weights must be one number, or of shape ({len(X)},). Got {w.shape}.")
+        message = "The weights of new rows must be positive: a row has variance sigma² / weight."
+        require(~(known(w) <= 0), message, weights=w)
+    # A copy, since the draws will read them after the caller may have changed its own.
+    X, w = jax.tree.map(
+        lambda a: jax.device_put(a, may_alias=False) if isinstance(a, np.ndarray) else a, (X, w)
+    )
+    return NewRows(X, digits, w)
+
+
+def _prediction(post: Posterior, rows: NewRows) -> Prediction:
+    (df, loc, scale, centre), is_blurred = _predict(post, rows)
+    raise_if_blurred(is_blurred)
+    factor, batch = factor_of(post), (None,) * post.status.ndim
+    X = rows.X[batch] if batch else rows.X
+    weights = None if rows.weights is None else rows.weights.reshape(*X.shape[:-2], -1)
+    shared = Shared(
+        X, weights, centre or factor.centre, factor.inverse, factor.level_variance, post.s
+    )
+    return unchecked(Prediction, df=df, loc=loc, scale=scale, _shared=shared)
+
+
+def _rowwise(post: Posterior, rows: NewRows) -> tuple[Array, Array, Array, Array, Array | None]:
+    """The location, `x'Vx`, and `1/w`; whether each row has them; whether any is blurred."""
+    factor, dtype = factor_of(post, rows.digits), post.s.dtype
+    X = only_columns(post, rows.X.astype(dtype))
+    offset, distance, valid = locate(factor, X)
+    loc, of_mean = factor.level.high + (factor.level.low + offset), factor.level_variance + distance
+    valid &= has_estimates(post)
+    own: Any = jnp.zeros((), dtype)
+    if rows.weights is not None:
+        own = 1 / jnp.where(rows.weights > 0, rows.weights, 1).astype(dtype)
+        valid &= rows.weights > 0
+    if rows.digits is None:
+        return loc, of_mean, own, valid, None
+    is_blurred = (
+        valid & post.ok & _is_blurred(post, X, rows.digits, factor.centre, loc, of_mean, own)
+    )
+    return loc, of_mean, own, valid & ~is_blurred, is_blurred.any()
+
+
+def _is_blurred(
+    post: Posterior,
+    X: Array,
+    digits: Digits,
+    centre: Double,
+    loc: Array,
+    of_mean: Array,
+    own: Array,
+) -> Bool[Array, " r"]:
+    """A row near the centre was rounded as the centre would be. Further out the scale grows too."""
+    slopes = (jnp.abs(post.coef) + post.se)[post.intercept :] / post.s
+    steps = (digits.eps / 4 * centre.high * slopes) ** 2
+    of_rows = total(jnp.where(inexact(X, sums_of(post).x.ties[None]), steps[None], 0))
+    of_answer = (jnp.finfo(loc.dtype).eps / 4 * loc / post.s) ** 2
+    allowed = STANDARD_ERRORS**2 * (of_mean + own)
+    return (of_rows > allowed + 16 * of_answer) | (of_answer > STANDARD_ERRORS**2 * (of_mean + 1))
+
+
+def _safe_s(post: Posterior) -> Array:
+    return jnp.where(has_estimates(post), post.s, 1)
+
+
+@batched
+def _predict(post: Posterior, rows: NewRows) -> tuple[Any, Array | None]:
+    loc, of_mean, own, valid, is_blurred = _rowwise(post, rows)
+    loc, scale = nan_unless(valid, (loc, _safe_s(post) * root_or_zero(of_mean + own)))
+    centre = rows.digits and factor_of(post, rows.digits).centre
+    return (df_of(post)[None], loc, scale, centre), is_blurred
+
+
+@batched
+def _predict_joint(post: Posterior, rows: NewRows) -> tuple[MultivariateT, Array | None]:
+    loc, _, own, valid, is_blurred = _rowwise(post, rows)
+    factor, s = factor_of(post, rows.digits), _safe_s(post)
+    level = jnp.broadcast_to(root_or_zero(factor.level_variance), loc.shape)
+    shared = jnp.column_stack([level, coordinates(factor, rows.X.astype(s.dtype))])
+    loc, own = nan_unless(valid, (loc, s * root_or_zero(own)))
+    return MultivariateT._of(
+        df_of(post), loc, nan_unless(valid[:, None], s * shared), own
+    ), is_blurred

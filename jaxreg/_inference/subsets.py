@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,27 +14,23 @@ from jax import lax
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
 from jaxreg._inference import subset_tree
-from jaxreg._inference.enumeration import bits, weigh_models
+from jaxreg._inference.enumeration import BRANCHED, bits, weigh_models
 from jaxreg._inference.model_priors import Bernoulli, BetaBinomial
-from jaxreg._inputs.data import (
-    Data,
-    as_count,
-    as_data,
-    as_flag,
-    as_indices,
-    as_new_rows,
-    coefficient_names,
-    column_names,
-)
-from jaxreg._jax.records import choose, is_traced, record, static, unchecked
-from jaxreg._least_squares import rank
-from jaxreg._model import rounding
-from jaxreg._model.batch import batched, nan_unless
-from jaxreg._model.diagnosis import explain
-from jaxreg._model.moments import Moments, each_response, reduce_rows
-from jaxreg._model.posterior import Posterior
+from jaxreg._inputs.data import Data, as_given, as_new_rows
+from jaxreg._inputs.digits import Digits
+from jaxreg._inputs.names import coefficient_names
+from jaxreg._inputs.options import as_count, as_flag, as_indices
+from jaxreg._jax.chunks import map_chunks
+from jaxreg._jax.records import choose, is_traced, record, replace, static, unchecked, zero_unless
+from jaxreg._least_squares import accuracy
+from jaxreg._least_squares.problem import Rows
+from jaxreg._least_squares.status import Status
+from jaxreg._least_squares.sums import Sums, bordered
+from jaxreg._model.batch import Named, batched, nan_unless
+from jaxreg._model.diagnosis import FitError, explain
+from jaxreg._model.moments import reduce_rows
 from jaxreg._model.priors import GPrior
-from jaxreg._model.status import FitError, Status
+from jaxreg._model.reduction import each_response
 from jaxreg._model.update import update
 from jaxreg._report.table import Table, Tabular, long_form
 
@@ -46,7 +41,7 @@ MAX_FREE_PREDICTORS = 30
 
 
 @record
-class ModelAverage(Tabular):
+class ModelAverage(Tabular, Named):
     """The posterior over models, and averages under it."""
 
     inclusion: Float[Array, " p"]
@@ -57,8 +52,22 @@ class ModelAverage(Tabular):
     """The most probable models, best first."""
     probabilities: Float[Array, " best"]
     status: Int[Array, ""]
-    _centre: Double
+    _centre: Double  # of the predictors, and last of the response
+    _s: Float[Array, ""]  # of the largest model, or of the smallest if that one is singular
     intercept: bool = static()
+    _names: tuple[str, ...] | None = static()
+    _responses: tuple[str, ...] | None = static()
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """Of the coefficients, if `X` had column names."""
+        return self._names and tuple(
+            coefficient_names(self._names, len(self._names), self.intercept)
+        )
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        return np.shape(self.status)
 
     @property
     def ok(self) -> Bool[Array, ""]:
@@ -66,11 +75,14 @@ class ModelAverage(Tabular):
 
     def predict_mean(self, X_new: ArrayLike) -> Float[Array, " r"]:
         """The predictive mean at each new row, averaged over the models."""
-        return _predict_mean(self, as_new_rows(X_new, self.inclusion.shape[-1]))
+        p, centre = self.inclusion.shape[-1], None if self._batch else self._centre[:-1]
+        return _predict_mean(self, *as_new_rows(X_new, p, self._names, self.coef.dtype, centre))
 
     def table(self, names: Sequence[str] | None = None) -> Table:
         """With a name for each predictor."""
-        labels = coefficient_names(names, self.inclusion.shape[-1], self.intercept)
+        labels = coefficient_names(
+            self._names if names is None else names, self.inclusion.shape[-1], self.intercept
+        )
         batch, best = np.shape(self.status), np.asarray(self.models)
         inclusion = np.concatenate([np.ones((*batch, int(self.intercept))), self.inclusion], -1)
         predictors = np.array(labels[self.intercept :], object)
@@ -109,7 +121,8 @@ def all_subsets(
     >>> print(jaxreg.all_subsets(X, [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]).inclusion.round(2))
     [0.98 0.28]
     """
-    data, intercept = as_data(X, y, weights, mask), as_flag(intercept, "intercept")
+    given, intercept = as_given(X, y, weights, mask), as_flag(intercept, "intercept")
+    data = given.rounded(shift=intercept)
     kept = as_indices(keep, data.X.shape[1], "keep")
     free = data.X.shape[1] - len(kept)
     if free > MAX_FREE_PREDICTORS:
@@ -127,13 +140,13 @@ def all_subsets(
     )
     if not is_traced(average) and not average.status.ndim and not average.ok:
         status = Status(int(average.status))
-        names: Any = column_names(X)
+        names: Any = given.labels.predictors
         if status == witness[0].status and status != Status.NON_FINITE:
             names, post = [names[j] if names else j for j in kept], witness[0]
         else:
-            post = dataclasses.replace(witness[1], status=average.status)
-        raise FitError(status, explain(post, data, names))
-    return average
+            post = replace(witness[1], status=average.status)
+        raise FitError(status, explain(post, given.rows, names))
+    return average._labelled(given.labels)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -144,29 +157,57 @@ def _all_subsets(
     kept: tuple[int, ...],
     best: int,
     intercept: bool,
-) -> tuple[ModelAverage, tuple[Posterior, Posterior]]:
-    def of_response(one: Data, priors: Any) -> tuple[ModelAverage, tuple[Posterior, Posterior]]:
-        prior, model_prior = priors
-        moments, factor = reduce_rows(one, intercept)
+) -> tuple[ModelAverage, Any]:
+    """For one response, also the fits of the smallest and the largest model, to explain a failure."""
+
+    def of_response(rows: Rows, prior: Any, model_prior: Any) -> tuple[ModelAverage, Any]:
+        moments, solution = reduce_rows(rows, intercept)
         chosen = prior or unchecked(GPrior, g=jnp.maximum(moments.count, 1))
-        smallest = update(moments._select(kept), chosen, intercept)
-        largest = update(moments, chosen, intercept, factor)
+        smallest = update(moments._select(kept), chosen, intercept)[0]
+        largest = update(moments, chosen, intercept, solution=solution)[0]
         g = chosen._for_model(0, smallest.s.dtype)[0].g
         is_blurred = largest.status == Status.IMPRECISE
-        if rounding.is_single(g):
-            sharp = rounding.each_column_is_sharp(
-                moments._sums, moments._ties, moments.count, 1 / (1 + g)
+        if data.digits:
+            sharp = accuracy.each_column_is_sharp(
+                solution.sums, moments.count, intercept, 1 / (1 + g)
             )
             is_blurred |= (largest.status == Status.RANK_DEFICIENT) & ~sharp
         status = jnp.where(smallest.ok & is_blurred, jnp.int8(Status.IMPRECISE), smallest.status)
-        average = _average(moments, status, g, model_prior, kept, best, intercept)
+        average = _average(
+            solution.sums,
+            moments.count,
+            jnp.where(largest.ok, largest.s, smallest.s),
+            status,
+            g,
+            model_prior,
+            kept,
+            best,
+            intercept,
+        )
         return average, (smallest, largest)
 
-    return each_response(of_response, data, (prior, model_prior))
+    if data.y.ndim == 1:
+        return each_response(of_response, data, prior, model_prior)
+
+    def of_column(j: Array) -> ModelAverage:
+        y, weights, mask = jax.tree.map(lambda a: a[:, j] if a.ndim == 2 else a, data[1:4])
+        digits = data.digits and (
+            data.digits[0],
+            jax.tree.map(lambda a: a[j][None], data.digits[1]),
+        )
+        return each_response(
+            of_response, Data(data.X, y, weights, mask, digits), prior, model_prior
+        )[0]
+
+    # Each response holds a whole tree of models, so only a few are worked on at a time.
+    m, at_once = data.y.shape[1], 2 ** max(22 - min(data.X.shape[1] - len(kept), BRANCHED), 0) // 16
+    return map_chunks(lambda chunk: jax.vmap(of_column)(chunk.of(jnp.arange(m))), m, at_once), None
 
 
 def _average(
-    moments: Moments,
+    given: Sums,
+    count: Array,
+    s: Array,
     status: Array,
     g: Array,
     model_prior: Any,
@@ -174,23 +215,26 @@ def _average(
     best: int,
     intercept: bool,
 ) -> ModelAverage:
-    p, ok = moments._predictors, status == Status.OK
+    p, ok = len(given.x.unit), status == Status.OK
     order = [*kept, *(j for j in range(p) if j not in kept)]
-    sums = moments._sums.select(order)
-    scatter, noise = sums.for_model(intercept)[1], lax.stop_gradient(rank.noise(sums)) ** 2
+    sums = given.select(order)
+    scatter = jax.tree.map(bordered, *sums.for_model(intercept))
+    noise = lax.stop_gradient(
+        jnp.append(*(accuracy.noise(c, sums, intercept) for c in (sums.x, sums.y)))
+    )
     scatter = choose(ok, scatter, Double.of(jnp.eye(p + 1, dtype=g.dtype)))
     root = subset_tree.Nodes(
         scatter[..., None], jnp.where(ok, noise, 0)[:, None], jnp.ones(1, bool)
     )
-    df = moments.count - int(intercept)
+    df = count - int(intercept)
     inclusion, slopes, codes, probabilities = weigh_models(
         root, df, g, model_prior, len(kept), best
     )
 
     place = np.argsort(order).astype(int)
-    slopes = (slopes * (sums.unit[-1] / sums.unit[:-1]) * (g / (1 + g)))[place]
+    slopes = (slopes * (sums.y.unit / sums.x.unit) * (g / (1 + g)))[place]
     models = jnp.pad(bits(codes, p - len(kept)), ((0, 0), (len(kept), 0)), constant_values=True)
-    centre = moments._sums.mean.map(lambda word: word * int(intercept))
+    centre = zero_unless(intercept, jax.tree.map(jnp.append, given.x.mean, given.y.mean))
     constant = (centre[-1] - (centre[:-1] * slopes).sum(0)).value
     coef = jnp.append(constant, slopes) if intercept else slopes
     inclusion = jnp.pad(inclusion, (len(kept), 0), constant_values=1)[place]
@@ -199,12 +243,29 @@ def _average(
         status == Status.OK, (inclusion, coef, probabilities)
     )
     return ModelAverage(
-        inclusion, coef, models[:, place] & ok, probabilities, status, centre, intercept
+        inclusion,
+        coef,
+        models[:, place] & ok,
+        probabilities,
+        status,
+        centre,
+        s,
+        intercept,
+        None,
+        None,
     )
 
 
 @batched
-def _predict_mean(average: ModelAverage, X: Array) -> Array:
-    centre, slopes = average._centre, jnp.where(average.ok, average.coef, 0)[average.intercept :]
-    centred = X.astype(slopes.dtype) - centre.high[None, :-1] - centre.low[None, :-1]
-    return nan_unless(average.ok, centre.value[-1] + total(centred * slopes[None]))
+def _predict_mean(average: ModelAverage, X: Array, digits: Digits | None) -> Array:
+    slopes = jnp.where(average.ok, average.coef, 0)[average.intercept :]
+    centre = average._centre[:-1] - digits.origin if digits else average._centre[:-1]
+    offsets = X.astype(slopes.dtype) - centre.high[None] - centre.low[None]
+    means = average._centre[-1].value + total(offsets * slopes[None])
+    if digits is None:
+        return nan_unless(average.ok, means)
+    # The rows may have been rounded already, by much of what the predictors explain.
+    blur = total(
+        jnp.where(accuracy.inexact(X), (digits.eps / 4 * centre.high * slopes)[None] ** 2, 0)
+    )
+    return nan_unless(average.ok & (blur <= (accuracy.STANDARD_ERRORS * average._s) ** 2), means)

@@ -10,19 +10,26 @@ import numpy as np
 
 from jaxreg._inference.hypotheses import f_test
 from jaxreg._inference.likelihood import fit_statistics
-from jaxreg._inputs.data import coefficient_names
 from jaxreg._jax.records import is_traced
+from jaxreg._least_squares.status import Status
+from jaxreg._model.batch import compiled
 from jaxreg._model.diagnosis import explain
-from jaxreg._model.posterior import Posterior, as_posterior
+from jaxreg._model.posterior import (
+    Posterior,
+    as_posterior,
+    labels_of,
+    n_predictors,
+    names_of,
+    status_counts,
+)
 from jaxreg._model.priors import Reference
-from jaxreg._model.status import Status
-from jaxreg._report.table import Table, long_form, number
+from jaxreg._report.table import Table, listing, long_form, number, tail_area
 
 
 def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float = 0.95) -> Table:
     """A table that prints as text, shows as HTML in a notebook and has `.to_frame()`.
 
-    `names` are those of the predictors, or of all the coefficients.
+    `names` are those of the predictors, and by default those of the frame that was fitted.
 
     >>> jaxreg.summary(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 7.0]), ["dose"])
     Linear regression on 4 rows, reference prior
@@ -37,14 +44,20 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
     """
     if is_traced(as_posterior(post)):
         raise TypeError("summary needs concrete numbers. Call it outside jit, vmap and grad.")
-    labels = coefficient_names(names, post._p, post.intercept)
+    labels = names_of(post, names)
     found = jax.device_get(_numbers(post, post.interval(level)))
-    coef, se, lower, upper, t, p = np.moveaxis(found["rows"], -2, 0)
+    coef, se, lower, upper, t, log_p = np.moveaxis(found["rows"], -2, 0)
+    p = np.exp(log_p.astype(float))
     ends = {f"{50 - 50 * float(level):.6g}%": lower, f"{50 + 50 * float(level):.8g}%": upper}
     columns = long_form(post.status.shape, "term", labels, coef=coef, se=se, **ends, t=t, p=p)
+    if responses := labels_of(post).responses:
+        columns = {
+            "member": columns["member"],
+            "response": np.array(responses, object)[columns["member"]],
+        } | columns
     # A tight interval needs more digits than usual for its ends to differ.
     digits = np.log10(np.clip(np.abs(np.nan_to_num(t)), 10, 1e12)).astype(int).ravel() + 3
-    shown = dict.fromkeys(["coef", *ends], digits) | {"p": 3}
+    shown = dict.fromkeys(["coef", *ends], digits)
     prior = "reference" if isinstance(post.prior, Reference) else type(post.prior).__name__
     if post.status.ndim:
         return Table(
@@ -52,25 +65,25 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
             columns,
             _batch_notes(post, labels),
             shown,
+            ["p"],
         )
     title = f"Linear regression on {number(found['count'].item())} rows, {prior} prior"
-    return Table(title, columns, _notes(post, found, labels), shown)
+    return Table(title, columns, _notes(post, found, labels), shown, ["p"])
 
 
-@jax.jit
+@compiled
 def _numbers(post: Posterior, interval: tuple[Any, Any]) -> dict[str, Any]:
-    rows = jax.numpy.stack([post.coef, post.se, *interval, post.t, post.p_values], -2)
+    rows = jax.numpy.stack([post.coef, post.se, *interval, post.t, post.log_p_values], -2)
     found: dict[str, Any] = {"rows": rows, "count": post.moments.count}
     if isinstance(post.prior, Reference):
         found["statistics"] = fit_statistics(post)
-    return found | ({"test": f_test(post)} if post._p else {})
+    return found | ({"test": f_test(post)} if n_predictors(post) else {})
 
 
 def _batch_notes(post: Posterior, labels: list[str]) -> list[str]:
-    notes = [post._status_]
+    notes = [status_counts(post)]
     for at in np.argwhere(np.asarray(post.status))[:1].tolist():
-        member = jax.tree.map(lambda leaf, at=at: leaf[tuple(at)], post)
-        reason = explain(member, names=labels[post.intercept :])
+        reason = explain(post[tuple(at)], names=labels[post.intercept :])
         notes.append(f"The first to fail is member {', '.join(map(str, at))}. {reason}")
     return notes
 
@@ -86,11 +99,17 @@ def _notes(post: Posterior, found: dict[str, Any], labels: list[str]) -> list[st
     notes = [f"s = {show(post.s)} on {show(post.df)} df"]
     if "statistics" not in found:
         notes.append(f"log evidence = {float(post.log_marginal):.2f}")
-    elif post._p:
+    elif n_predictors(post):
         statistics, about = found["statistics"], "" if post.intercept else " (about zero)"
         notes.append(f"R²{about} = {show(statistics.r2)}, adjusted {show(statistics.adj_r2)}")
-    if post._p:
+    if n_predictors(post) and found["test"].df1:
         test = found["test"]
         df = f"{show(test.df1)} and {show(test.df2)} df"
-        notes.append(f"F = {show(test.statistic)} on {df}, p = {show(test.p_value, 3)}")
+        notes.append(
+            f"F = {show(test.statistic)} on {df}, p = {tail_area(np.exp(float(test.log_p_value)).item())}".replace(
+                "= <", "< "
+            )
+        )
+    if left_out := [labels[post.intercept + j] for j in np.flatnonzero(~np.asarray(post.columns))]:
+        notes.append(f"Left out: {listing(left_out, most=20)}")
     return notes

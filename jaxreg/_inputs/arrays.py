@@ -9,8 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg._inputs.frames import column_labels, column_types
 from jaxreg._jax.records import is_traced
 
+USE_FLOAT64 = (
+    "Turn float64 on, at the start of the program, and pass float64 data: "
+    'jax.config.update("jax_enable_x64", True)'
+)
 _REMEDIES = {
     "dates or durations": "Convert them to a number of days or seconds.",
     "complex numbers": "Take the real and imaginary parts separately.",
@@ -20,20 +25,30 @@ _REMEDIES = {
 
 
 def as_floats(**named: Any) -> list[Any]:
-    """The arguments in their common floating type. Host data stay on the host; None stays None.
+    """The arguments in their common floating type. Host data stay on the host; None stays None."""
+    arrays = {name: as_numbers(value, name) for name, value in named.items() if value is not None}
+    dtype = floating_type(*((named[name], array) for name, array in arrays.items()))
+    return [rounded_to(arrays[name], dtype) if name in arrays else None for name in named]
+
+
+def floating_type(*pairs: tuple[Any, Any]) -> np.dtype:
+    """For values, each as given and as an array.
 
     As in JAX, integers and Python numbers follow the type of the floating arrays beside them.
     """
-    arrays = {name: as_numbers(value, name) for name, value in named.items() if value is not None}
     sizes = [
         array.dtype.itemsize
-        for name, array in arrays.items()
-        if jnp.issubdtype(array.dtype, jnp.floating) and not _is_weak(named[name])
+        for given, array in pairs
+        if jnp.issubdtype(array.dtype, jnp.floating) and not _is_weak(given)
     ]
-    dtype = jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
+
+
+def rounded_to(array: Any, dtype: np.dtype) -> Any:
+    if array.dtype == dtype:
+        return array
     with np.errstate(over="ignore"):  # what overflows is reported as not finite
-        cast = {name: a if a.dtype == dtype else a.astype(dtype) for name, a in arrays.items()}
-    return [cast.get(name) for name in named]
+        return array.astype(dtype)
 
 
 def as_parameters(**named: Any) -> list[Array]:
@@ -105,13 +120,9 @@ def _on_host(value: Any, name: str) -> np.ndarray:
 
 def _check_columns(value: Any, name: str) -> None:
     """Frames turn dates and numbered categories into plain numbers, so look at their types."""
-    if hasattr(value, "columns") and hasattr(value, "dtypes"):
-        pairs = zip(value.columns, value.dtypes, strict=True)
-        types = {f"Column {column!r} of {name}": dtype for column, dtype in pairs}
-    else:
-        types = {name: getattr(value, "dtype", "")}
-    for where, dtype in types.items():
-        label = str(dtype).lower()
+    columns = column_labels(value)
+    places = [name] if columns is None else [f"Column {column!r} of {name}" for column in columns]
+    for where, label in zip(places, column_types(value), strict=True):
         if label.startswith(("date", "time", "duration", "period")):
             raise _not_numbers(where, "dates or durations")
         if label.startswith(("categor", "enum", "dictionary")):

@@ -1,17 +1,25 @@
-"""Checks of the shapes, types and options that callers pass."""
+"""The rows of a regression: checked as callers pass them, then rounded for the device."""
 
 from __future__ import annotations
 
-import collections
-import itertools
-import numbers
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
+from jaxreg._arithmetic.double import Double
+from jaxreg._inputs.arrays import as_numbers, floating_type, known, require, rounded_to
+from jaxreg._inputs.digits import (
+    Digits,
+    eps_of,
+    in_two_words,
+    is_wider,
+    on_host,
+    origin_of,
+    shifted,
+)
+from jaxreg._inputs.frames import Names, check_row_labels, column_labels, column_names
+from jaxreg._inputs.names import matched
 from jaxreg._jax.records import is_traced
 
 if TYPE_CHECKING:
@@ -20,29 +28,96 @@ if TYPE_CHECKING:
 MAX_PREDICTORS = 5000
 
 
+class Labels(NamedTuple):
+    """The names of the columns of `X`, and of those of a `y` that has columns."""
+
+    predictors: Names | None = None
+    responses: Names | None = None
+
+
 class Data(NamedTuple):
+    """Rows in one floating type. `digits`, of `X` and of `y`, is None if all are plain float64."""
+
     X: Float[Array, "n p"]
     y: Float[Array, "n ..."]
     weights: Float[Array, " n"] | None
     mask: Shaped[Array, " n"] | None
+    digits: tuple[Digits, Digits] | None = None
 
-    def row_weights(self, xp: Any = jnp) -> Shaped[Array, " n"] | None:
+    def row_weights(self, xp: Any = jnp) -> Any:
         """Mask and weights in one. A traced mask that is not all 0 or 1 gives NaN."""
-        if self.mask is None:
-            return self.weights
-        if self.weights is None and self.mask.dtype == bool:
-            return self.mask
-        weights = xp.ones((), self.X.dtype) if self.weights is None else self.weights
-        if self.mask.dtype == bool:
-            return xp.where(self.mask, weights, 0)
-        return xp.where(self.mask == 0, 0, xp.where(self.mask == 1, weights, np.nan))
+        weights, mask = (a if a is None else xp.asarray(a) for a in (self.weights, self.mask))
+        if mask is None or (weights is None and mask.dtype == bool):
+            return weights if mask is None else mask
+        if weights is None:
+            weights = xp.ones((), self.X.dtype)
+        elif weights.ndim != mask.ndim:
+            weights, mask = (a if a.ndim == 2 else a[:, None] for a in (weights, mask))
+        if mask.dtype == bool:
+            return xp.where(mask, weights, 0)
+        return xp.where(mask == 0, 0, xp.where(mask == 1, weights, np.nan))
 
 
-def as_data(X: Any, y: Any, weights: Any = None, mask: Any = None) -> Data:
+class Given(NamedTuple):
+    """Checked rows that still have all their digits, and the type that they will be fitted in."""
+
+    rows: Data
+    dtype: np.dtype
+    eps: tuple[np.ndarray, np.ndarray]  # see `eps_of`
+    labels: Labels
+
+    def rounded(self, shift: bool) -> Data:
+        """Only a model with an intercept can be `shift`ed."""
+        rows, dtype = self.rows, self.dtype
+        if dtype == np.float64 and not any(eps.any() for eps in self.eps):
+            return rows._replace(X=rounded_to(rows.X, dtype), y=rounded_to(rows.y, dtype))
+        counts = None if is_traced(rows[2:4]) else rows.row_weights(np)
+        counts = counts if np.ndim(counts) < 2 else counts.any(1)  # type: ignore[union-attr]
+
+        def narrowed(values: Any, eps: np.ndarray) -> tuple[Any, Digits]:
+            can_shift = shift and is_wider(values, dtype)
+            origin = origin_of(values.reshape(len(values), len(eps)), counts) if can_shift else None
+            return _narrowed(values, eps, dtype, origin)
+
+        (X, of_X), (y, of_y) = map(narrowed, rows[:2], self.eps)
+        return rows._replace(X=X, y=y, digits=(of_X, of_y))
+
+
+def as_given(
+    X: Any, y: Any, weights: Any = None, mask: Any = None, like: Labels | None = None
+) -> Given:
+    """Frames are matched by name to the columns that they are to be `like`."""
     if X is None or y is None:
         raise TypeError("X and y must be arrays. For no predictors, pass X of shape (n, 0).")
     check_row_labels(X=X, y=y, weights=weights, mask=mask)
-    X, y, weights = as_floats(X=X, y=y, weights=weights)
+    if like is not None:
+        X = matched(X, like.predictors, "X")
+        y = matched(y, like.responses, "y") if column_labels(y) else y
+    if column_labels(y):
+        weights, mask = (
+            matched(own, column_names(y), name) if column_labels(own) else own
+            for name, own in (("weights", weights), ("mask", mask))
+        )
+    named = {"X": X, "y": y} | ({} if weights is None else {"weights": weights})
+    arrays = {name: as_numbers(value, name) for name, value in named.items()}
+    dtype = floating_type(*zip(named.values(), arrays.values(), strict=True))
+    rows = Data(
+        arrays["X"],
+        arrays["y"],
+        None if weights is None else rounded_to(arrays["weights"], dtype),
+        None if mask is None else _as_mask(mask),
+    )
+    _check_shapes(rows)
+    return Given(
+        rows._replace(X=rows.X[:, None]) if rows.X.ndim == 1 else rows,
+        dtype,
+        (eps_of(X, rows.X), eps_of(y, rows.y)),
+        Labels(column_names(X), column_names(y) if rows.y.ndim == 2 else None),
+    )
+
+
+def _check_shapes(rows: Data) -> None:
+    X, y = rows.X, rows.y
     if not y.ndim:
         raise ValueError(
             "y must have an entry for each row. For one row, pass x[None] and y[None]."
@@ -60,79 +135,47 @@ def as_data(X: Any, y: Any, weights: Any = None, mask: Any = None) -> Data:
         )
     if y.shape[1:] == (0,):
         raise ValueError(f"y must have at least one column. Got shape {y.shape}.")
-    X = X[:, None] if X.ndim == 1 else X
-    if X.shape[1] > MAX_PREDICTORS:
+    if X.ndim == 2 and X.shape[1] > MAX_PREDICTORS:
         raise ValueError(
             f"X has {X.shape[1]:,} columns, and the limit is {MAX_PREDICTORS:,}. "
             "Its rows must be the observations."
         )
-    mask = None if mask is None else _as_mask(mask)
-    for name, column in (("weights", weights), ("mask", mask)):
-        if column is not None and column.shape != (n,):
+    for name, column in (("weights", rows.weights), ("mask", rows.mask)):
+        if column is not None and column.shape not in ((n,), y.shape):
+            also = f", or {y.shape} for each response's own" if y.ndim == 2 else ""
             raise ValueError(
-                f"{name} must have one entry for each row, so shape ({n},). Got {column.shape}."
+                f"{name} must have one entry for each row, so shape ({n},){also}. Got {column.shape}."
             )
-    return Data(X, y, weights, mask)
 
 
-def as_new_rows(X_new: Any, p: int) -> Float[Array, "r p"]:
-    (X,) = as_floats(X_new=X_new)
+def as_new_rows(
+    X_new: Any, p: int, names: Names | None, dtype: np.dtype, centre: Double | None
+) -> tuple[Float[Array, "r p"], Digits | None]:
+    """For a fit in `dtype`. Wider rows are measured from its `centre`, if that can be seen."""
+    X_new = matched(X_new, names, "X_new")
+    X = None if X_new is None else as_numbers(X_new, "X_new")
     if X is None or (X.shape[1:] != (p,) and not (X.ndim == p == 1)):
         shape = np.shape(X)
         hint = " For one row, pass [X_new]." if shape == (p,) or not shape else ""
         hint = " Leave out the intercept's column." if shape[-1:] == (p + 1,) else hint
         raise ValueError(f"X_new must have shape (rows, {p}), as X had. Got {shape}.{hint}")
-    return X[:, None] if X.ndim == 1 else X
+    X, eps = X[:, None] if X.ndim == 1 else X, eps_of(X_new, X)
+    if dtype == np.float64 and not eps.any():
+        return rounded_to(X, dtype), None
+    if not is_wider(X, dtype):
+        return _narrowed(X, eps, dtype, None)
+    return _narrowed(
+        X, eps, dtype, origin_of(X) if centre is None or is_traced(centre) else on_host(centre)
+    )
 
 
-def as_indices(indices: Any, size: int, name: str) -> tuple[int, ...]:
-    """Distinct positions among `size`. JAX would clamp one that is out of range."""
-    if is_traced(indices):
-        raise TypeError(f"{name} must be fixed beforehand, not traced. Close over a list of them.")
-    values = np.atleast_1d(indices)
-    if values.ndim > 1 or (values.size and values.dtype.kind not in "iu"):
-        raise TypeError(f"{name} must be whole numbers, as in [1, 2]. Got {indices!r}.")
-    outside = values[(values < -size) | (values >= size)]
-    if outside.size:
-        raise ValueError(f"{name} has {outside[0]}, which is out of range: 0 to {size - 1}.")
-    positions = [int(i) % size for i in values]
-    repeated = [i for i, count in collections.Counter(positions).items() if count > 1]
-    if repeated:
-        raise ValueError(f"{name} has {repeated[0]} repeated. Give each index once.")
-    return tuple(positions)
-
-
-def coefficient_names(names: Any, p: int, intercept: bool) -> list[str]:
-    """From names of the predictors or of all the coefficients. By default x1, x2 and so on."""
-    if names is None:
-        names = [f"x{j + 1}" for j in range(p)]
-    labels = [names] if isinstance(names, str) else [str(name) for name in names]
-    if len(labels) not in (p, p + intercept):
-        also = f", or {p + 1} with the intercept first" * intercept
-        raise ValueError(f"names must have {p} entries, one a predictor{also}. Got {len(labels)}.")
-    return ["Intercept"] * (p + intercept - len(labels)) + labels
-
-
-def as_flag(value: Any, name: str) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(
-            f"{name} must be True or False. Got {value!r}. Under jax.jit, fix it beforehand: "
-            f"jax.jit(functools.partial(..., {name}=False))."
-        )
-    return bool(value)
-
-
-def as_count(value: Any, name: str, most: float = np.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 or value < 1:
-        raise ValueError(f"{name} must be a whole number from 1 up. Got {value!r}.")
-    if value > most:  # type: ignore[operator]
-        raise ValueError(f"{name} is {value:,}, and the limit is {most:,}.")
-    return int(float(value))
-
-
-def column_names(X: Any) -> Sequence[str] | None:
-    names = getattr(X, "column_names" if hasattr(X, "num_rows") else "columns", None)  # Arrow's
-    return None if names is None else [str(name) for name in names]
+def _narrowed(values: Any, eps: np.ndarray, dtype: np.dtype, origin: Any) -> tuple[Any, Digits]:
+    """A column that came in a narrow type has been rounded already, so it is not shifted."""
+    own_eps = np.maximum(eps, np.finfo(dtype).eps).astype(dtype)
+    if origin is None:
+        return rounded_to(values, dtype), Digits(in_two_words(np.zeros(len(eps)), dtype), own_eps)
+    columns, words = shifted(values.reshape(len(values), len(eps)), origin * (eps == 0), dtype)
+    return columns.reshape(values.shape), Digits(words, own_eps)
 
 
 def _as_mask(mask: Any) -> Any:
@@ -143,15 +186,3 @@ def _as_mask(mask: Any) -> Any:
     message = "mask must be True for each row to keep and False for the rest, not row numbers."
     require((values == 0) | (values == 1), message, mask=values)
     return values == 1
-
-
-def check_row_labels(**named: Any) -> None:
-    """Rows pair up by position, which pandas labels that differ call into doubt."""
-    labelled = {name: value.index for name, value in named.items() if hasattr(value, "iloc")}
-    for (first, labels), (name, index) in itertools.pairwise(labelled.items()):
-        if len(index) == len(labels) and not index.equals(labels):
-            raise ValueError(
-                f"{first} and {name} have different row labels, or the same in different orders. "
-                f"Match them by label with {first}.align({name}, join='inner', axis=0), or by "
-                f"position with .to_numpy()."
-            )

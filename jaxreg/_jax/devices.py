@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 T = TypeVar("T")
 
@@ -28,8 +28,8 @@ class Spread:
         )
         self.devices = math.prod(self.mesh.shape[name] for name in self.axes)
 
-    def share(self, function: Callable[[Any], T], tree: Any, axes: Any) -> T:
-        """`function` of each device's equal part, with the results joined along their first axis.
+    def share(self, function: Callable[[Any], T], tree: Any, axes: Any, joined: int = 0) -> T:
+        """`function` of each device's equal part, with the results `joined` along that axis.
 
         `axes` gives the axis to cut in each leaf, or None for a leaf that every device needs whole.
         """
@@ -42,7 +42,7 @@ class Spread:
             lambda *parts: function(jax.tree.unflatten(structure, parts)),
             mesh=self.mesh,
             in_specs=tuple(specs),
-            out_specs=PartitionSpec(self.axes),
+            out_specs=PartitionSpec(*[None] * joined, self.axes),
             axis_names=frozenset(self.axes),
             check_vma=False,
         )(*leaves)
@@ -54,7 +54,10 @@ class Spread:
 
 def is_spread(arrays: Iterable[Any]) -> bool:
     """For arrays that are not traced, and much quicker than `Spread`."""
-    return any(isinstance(a, jax.Array) and len(a.sharding.device_set) > 1 for a in arrays)
+    return any(
+        isinstance(a, jax.Array) and not isinstance(a.sharding, SingleDeviceSharding)
+        for a in arrays
+    )
 
 
 def whatever_the_sharding(function: Callable[..., T], *arguments: Any) -> T:

@@ -51,6 +51,25 @@ def static() -> Any:
     return dataclasses.field(metadata={"static": True})
 
 
+def shared() -> Any:
+    """Mark a field that belongs to a design, and so is the same for all its responses."""
+    return dataclasses.field(metadata={"shared": True})
+
+
+def roles(tree: Any, is_shared: bool = False) -> Any:
+    """For each leaf, whether it lies in a `shared` field."""
+    if is_shared or not dataclasses.is_dataclass(tree):
+        return jax.tree.map(lambda _: is_shared, tree)
+    fields = [field for field in dataclasses.fields(tree) if not field.metadata.get("static")]
+    flags = {f.name: roles(getattr(tree, f.name), f.metadata.get("shared", False)) for f in fields}
+    return replace(tree, **flags)
+
+
+def replace(self: T, **changes: Any) -> T:
+    """A copy of a record, with some fields changed."""
+    return unchecked(type(self), **vars(self) | changes)
+
+
 def unchecked(cls: type[T], **fields: Any) -> T:
     """Build a record from fields that are known to be in order."""
     self = object.__new__(cls)
@@ -64,6 +83,8 @@ def choose(condition: Any, if_true: T, if_false: T) -> T:
 
 
 def zero_unless(condition: Any, tree: T) -> T:
+    if condition is True:
+        return tree
     return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.zeros_like(leaf)), tree)
 
 

@@ -1,1 +1,1 @@
-"""Least squares."""
+"""The one solver. `solve.py` is the way in, and says where everything else is."""

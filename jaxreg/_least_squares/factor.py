@@ -1,157 +1,205 @@
-"""From sums to the triangular factor and the least-squares solution."""
+"""From sums to the triangular factor of the design, and the regression on it.
+
+Gaussian elimination turns `X'X` into `L D L'`. Row `j` of `L⁻¹` takes the earlier predictors out of
+predictor `j`, and `D` holds the squares that remain. The same steps run in one word or in two.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._arithmetic.double import Double
-from jaxreg._arithmetic.reductions import apply, joined, total
-from jaxreg._jax.records import choose, record
-from jaxreg._least_squares.products import partners, squares
-from jaxreg._least_squares.sums import Sums
+from jaxreg._arithmetic.double import Double, Words, high
+from jaxreg._arithmetic.reductions import total
+from jaxreg._jax.records import choose, record, replace, shared, zero_unless
+from jaxreg._least_squares.sums import Sums, diagonal
+from jaxreg._least_squares.tuning import Tuning
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
-
-# Unrolled code fuses across a batch, where LAPACK pays a call a matrix, but it is slow to compile.
-UNROLLED_PREDICTORS = 15
-LARGE_BATCH = 64
+    from jaxtyping import Array, Bool, Float
 
 
 @record
 class Factor:
-    """The solution for columns measured in the sums' units.
+    """A regression, in coordinates where the centred design is orthonormal.
 
-    `root` is lower triangular and makes the centred design orthonormal, so the slopes' `V` is
-    `root' root`. `lever` is `-root @ mean(X)`, and `effects` is the response in the new basis.
-    Without an intercept nothing is centred, and `lever` and `intercept` are zero.
+    The regression function at `x` is `level + slopes'(x - centre)`, and its variance over `σ²` is
+    `level_variance + |inverse (x - centre)|²`. Without an intercept nothing is centred, and the
+    fields about the centre are zero. `centre` and `level` are in the data's units. The rest are in
+    the sums' units inside the solver, and in the data's in a posterior.
     """
 
-    root: Float[Array, "p p"]
-    lever: Float[Array, " p"]
-    slopes: Float[Array, "*m p"]
-    intercept: Float[Array, " *m"]
-    effects: Float[Array, "*m p"]
-    rss: Float[Array, " *m"]
+    inverse: Float[Array, "p p"] = shared()  # of the Cholesky factor of X'X; lower triangular
+    columns: Bool[Array, " p"] = shared()  # those that are in; the others have zeros
+    centre: Double = shared()
+    origin: Float[Array, " p"] = shared()  # the coordinates of x = 0
+    level_variance: Float[Array, ""] = shared()
+    level: Double
+    slopes: Float[Array, " p"]
+    intercept: Float[Array, ""]
+    effects: Float[Array, " p"]  # the coordinates of the response
+    rss: Float[Array, ""]
 
-    def of_response(self, i: int) -> Factor:
-        own = (self.slopes, self.intercept, self.effects, self.rss)
-        return Factor(self.root, self.lever, *(leaf[i] for leaf in own))
+    def variances(self) -> tuple[Float[Array, ""], Float[Array, " p"]]:
+        """The diagonal of `V`: the intercept's entry, and the slopes'."""
+        return self.level_variance + total(self.origin**2, 0), total(self.inverse**2, 0)
 
-    @staticmethod
-    def stand_in(p: int, dtype: np.dtype) -> Factor:
-        """Harmless values for a failed fit, whose own would put NaN into shared gradients."""
-        zeros, one = jnp.zeros(p, dtype), jnp.ones((), dtype)
-        return Factor(jnp.eye(p, dtype=dtype), zeros, zeros, one, zeros, one)
+    def amplification(self, squares: Float[Array, " p"]) -> Float[Array, " p"]:
+        """For each predictor, the `squares` of the terms that cancel in it, over what remains."""
+        return total(self.inverse**2 * squares[None], 1)
 
+    def cancelled(self, of_x: Float[Array, " p"], of_y: Float[Array, " 1"]) -> Float[Array, ""]:
+        """The squares of the terms that cancel in the residual."""
+        return of_y[0] + total(self.slopes**2 * of_x, 0)
 
-def plain_scatter(sums: Sums, intercept: bool) -> Array:
-    """The cross-products that the model needs: about the mean, or about zero."""
-    if intercept:
-        return sums.scatter.high
-    mean = sums.root_mean()
-    return sums.scatter.high + mean[:, None] * partners(mean, sums.scatter.high.shape[1])
+    def about(self, sums: Sums, intercept: bool) -> Factor:
+        """With the fields that come straight from the sums."""
+        centre, level = zero_unless(intercept, (sums.x.mean, sums.y.mean[0]))
+        weight = jnp.where(sums.weight.high > 0, sums.weight.value, 1)
+        return replace(self, centre=centre, level=level, level_variance=int(intercept) / weight)
 
-
-def inverse_cholesky(matrix: Float[Array, "p p"], batch: int) -> Float[Array, "p p"]:
-    unrolled = 0 < len(matrix) <= UNROLLED_PREDICTORS and batch >= LARGE_BATCH
-    return (unrolled_inverse_cholesky if unrolled else lapack_inverse_cholesky)(matrix)
-
-
-def lapack_inverse_cholesky(matrix: Array) -> Array:
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-
-
-def unrolled_inverse_cholesky(matrix: Array) -> Array:
-    """Gaussian elimination on `[matrix | I]`, a row at a time."""
-    p = len(matrix)
-    done: list[tuple[Array, tuple[Array, ...]]] = []
-    for j, row in enumerate(jnp.unstack(joined(matrix, jnp.eye(p, dtype=matrix.dtype)))):
-        for earlier, entries in done:
-            row = lax.sub(row, lax.mul(earlier, entries[j]))
-        row = lax.optimization_barrier(row * lax.rsqrt(row[j]))  # or XLA recomputes it for each use
-        done.append((row, jnp.unstack(row[:p])))
-    return jnp.stack([row[p:] for row, _ in done])
-
-
-def plain_factor(sums: Sums, root: Array, intercept: bool) -> Factor:
-    """In working precision, given the design's `root`. The sums' units must be 1."""
-    p = len(root)
-    scatter = plain_scatter(sums, intercept)
-    effects = apply(root, scatter[p:, :p])
-    slopes = apply(root.T, effects)
-    mean = sums.mean.high if intercept else jnp.zeros_like(sums.unit)
-    return Factor(
-        root=root,
-        lever=-apply(root, mean[None, :p])[0],
-        slopes=slopes,
-        intercept=mean[p:] - apply(slopes, mean[None, :p])[0],
-        effects=effects,
-        rss=scatter[p:, p] - total(effects**2),
-    )
-
-
-def exact_factor(sums: Sums, intercept: bool) -> Factor:
-    """By elimination in double words.
-
-    Each step takes one predictor out of the rows below it, and stores the row operation in the
-    column that it clears. So every row ends as minus its regression on the earlier predictors.
-    """
-    height, width = sums.scatter.high.shape
-    p = width - 1
-    mean, scatter = sums.for_model(intercept)
-    work = Double(
-        jnp.column_stack([scatter.high, mean.high]), jnp.column_stack([scatter.low, mean.low])
-    )
-    row, column = np.arange(height)[:, None], np.arange(width + 1)[None, :]
-
-    def eliminate(j: Array, state: tuple[Double, Array]) -> tuple[Double, Array]:
-        work, effects = state
-        below, pivot = work.map(lambda word: word[:, j][:, None]), work[j, j][None, None]
-        one = Double.of(jnp.ones_like(pivot.high))
-        ratio = lax.optimization_barrier(below / choose(pivot.high > 0, pivot, one))
-        source = choose(column == j, one, choose(column == p, below, work[j][None]))
-        cleared = work.map(lambda word: jnp.where(column == j, 0, word))
-        effect = below.high[p:] * lax.rsqrt(pivot.high)
-        return (
-            choose(row > j, cleared - ratio * source, work),
-            jnp.where(column[:, :p] == j, effect, effects),
+    def with_stand_ins(self, of_design: Array, of_response: Array) -> Factor:
+        """Harmless values where it is not sound, since NaN would reach shared gradients."""
+        return replace(
+            self,
+            inverse=jnp.where(of_design[None, None], self.inverse, identity_like(self.inverse)),
+            origin=jnp.where(of_design[None], self.origin, 0),
+            slopes=jnp.where(of_response[None], self.slopes, 0),
+            intercept=jnp.where(of_response, self.intercept, 0),
+            effects=jnp.where(of_response[None], self.effects, 0),
+            rss=jnp.where(of_response, self.rss, 1),
         )
 
-    effects = jnp.zeros_like(work.high[p:, :p])
-    if p:
-        work, effects = lax.fori_loop(0, p, eliminate, (work, effects))
-    done = work.high
-    pivots = squares(done[:, :width])
-    info = jnp.finfo(done.dtype)
-    scale = lax.rsqrt(jnp.maximum(pivots, info.eps**4 * squares(scatter.high) + info.tiny)[:p])
-    return Factor(
-        root=jnp.where(row[:p] == column[:, :p], 1, jnp.tril(done[:p, :p])) * scale[:, None],
-        lever=-done[:p, -1] * scale,
-        slopes=-done[p:, :p],
-        intercept=done[p:, -1],
-        effects=effects,
-        rss=pivots[p:],
+    def in_data_units(self, sums: Sums) -> Factor:
+        x_unit, y_unit = sums.x.unit, sums.y.unit
+        return replace(
+            self,
+            inverse=self.inverse / x_unit[None],
+            slopes=self.slopes * (y_unit / x_unit),
+            intercept=self.intercept * y_unit[0],
+            effects=self.effects * y_unit,
+            rss=self.rss * y_unit[0] * y_unit[0],
+        )
+
+
+def plain_factor(sums: Sums, intercept: bool, columns: Array | None, tuning: Tuning) -> Factor:
+    """In working precision. It is NaN, or inaccurate, if the design is ill-conditioned."""
+    xx, mean = sums.xx.high, sums.x.scaled_mean().high
+    if not intercept:
+        xx += sums.weight.high[None, None] * mean[:, None] * mean[None]
+    if columns is None:
+        return regress(sums, inverse_cholesky(xx, tuning), jnp.ones(mean.shape, bool), intercept)
+    inverse = inverse_cholesky(jnp.where(columns[None], xx, identity_like(xx)), tuning)
+    inverse = jnp.where(columns[None], inverse, 0)
+    return regress(sums, inverse, jnp.broadcast_to(columns, mean.shape), intercept)
+
+
+def regress(sums: Sums, inverse: Array, columns: Array, intercept: bool) -> Factor:
+    """In working precision, on a design that has been factored."""
+    x, y, xy, yy = sums.x.scaled_mean().high, sums.y.scaled_mean().high, sums.xy.high, sums.yy.high
+    if not intercept:
+        weighted = sums.weight.high[None] * y
+        x, y, xy, yy = jnp.zeros_like(x), jnp.zeros_like(y), xy + x * weighted, yy + y * weighted
+    effects = _times(inverse, xy)
+    slopes = _times(inverse, effects, transposed=True)
+    constant, rss = y[0] - total(slopes * x, 0), yy[0] - total(effects**2, 0)
+    return _assembled(
+        sums, intercept, inverse, columns, -_times(inverse, x), slopes, constant, effects, rss
     )
 
 
-def amplification(factor: Factor, norms: Float[Array, " p"]) -> Float[Array, " p"]:
-    """For each predictor, the squared size of the terms that cancel in it, over what remains."""
-    return total((factor.root * norms[None, :]) ** 2)
+def exact_factor(sums: Sums, intercept: bool, keeps: Callable[..., Any]) -> Factor:
+    """In double words, with the columns that pass `keeps` (see `eliminate`)."""
+    xx, xy, yy = sums.for_model(intercept)
+    x, y = zero_unless(intercept, (sums.x.scaled_mean(), sums.y.scaled_mean()))
+    lower, pivots = eliminate(xx, keeps)
+    columns = pivots.high > 0
+    pivots = choose(columns, pivots, Double.of(jnp.ones_like(pivots.high)))
+    remainders = _times(lower, xy)
+    steps = remainders / pivots
+    slopes = _times(lower, steps, transposed=True)
+    scale = lax.rsqrt(pivots.high)
+    return _assembled(
+        sums,
+        intercept,
+        lower.high * scale[:, None],
+        columns,
+        -_times(lower, x).high * scale,
+        slopes.high,
+        (y[0] - total(slopes * x, 0)).high,
+        remainders.high * scale,
+        (yy[0] - total(remainders * steps, 0)).high,
+    )
 
 
-def cancelled(slopes: Float[Array, "m p"], norms: Float[Array, " p+m"]) -> Float[Array, " m"]:
-    """For each response, the squared size of the terms that cancel in its residual."""
-    p = slopes.shape[1]
-    return norms[p:] ** 2 + total((slopes * norms[None, :p]) ** 2)
+def _assembled(
+    sums: Sums, intercept: bool, inverse: Any, columns: Any, origin: Any, *own: Any
+) -> Factor:
+    blank: Any = None
+    return Factor(inverse, columns, blank, origin, blank, blank, *own).about(sums, intercept)
 
 
-def variances(factor: Factor, weight: Array) -> tuple[Array, Float[Array, " p"]]:
-    """The diagonal of `V`: the intercept's entry, and the slopes'."""
-    return 1 / weight + total(factor.lever**2), total(factor.root**2, axis=0)
+def inverse_cholesky(matrix: Float[Array, "p p"], tuning: Tuning) -> Float[Array, "p p"]:
+    if len(matrix) <= 1:
+        return lax.rsqrt(matrix)
+    if len(matrix) <= tuning.looped_predictors and matrix[0, 0].size >= tuning.large_batch:
+        lower, pivots = eliminate(matrix)
+        return lower * lax.rsqrt(pivots)[:, None]
+    matrix, identity = (jnp.moveaxis(a, (0, 1), (-2, -1)) for a in (matrix, identity_like(matrix)))
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    inverse = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    return jnp.moveaxis(inverse, (-2, -1), (0, 1))
+
+
+def eliminate(matrix: Words, keeps: Callable[..., Any] | None = None) -> tuple[Words, Words]:
+    """`L⁻¹` and `D`. Each step stores its row operation in the column that it clears.
+
+    `keeps(weights, pivot, variances)` says whether a column goes in, given its row of `L⁻¹`, its
+    entry of `D`, and the diagonal of `V` that it would lead to. One that does not gets zeros.
+    """
+    shape = high(matrix).shape
+    row, column = np.indices(shape[:2] + (1,) * (len(shape) - 2), np.int32)[:2]
+    one = jnp.ones((1,) * (len(shape) - 1), high(matrix).dtype)
+    one = Double.of(one) if isinstance(matrix, Double) else one
+
+    def step(j: Array, state: tuple[Words, Array]) -> tuple[Words, Array]:
+        work, variances = state
+        own = jax.tree.map(lambda word: lax.dynamic_index_in_dim(word, j, 0, False), work)
+        pivot = jax.tree.map(lambda word: lax.dynamic_index_in_dim(word, j, 0), own)
+        own, ratios = choose(column[0] == j, one, own), own / pivot
+        if keeps:
+            weights = jnp.where(column[0] <= j, high(own), 0)
+            larger = variances + weights**2 / high(pivot)
+            kept = keeps(weights, high(pivot)[0], larger)[None]
+            ratios, variances = zero_unless(kept, ratios), jnp.where(kept, larger, variances)
+            work = zero_unless(kept[None] | (row != j), work)
+        own, ratios = lax.optimization_barrier((own, ratios))  # so that `work` changes in place
+        below = zero_unless(column != j, work) - ratios[:, None] * own[None]
+        return choose(row > j, below, work), variances
+
+    if shape[0]:
+        start = matrix, jnp.zeros(shape[1:], high(matrix).dtype)
+        matrix = lax.fori_loop(jnp.int32(0), jnp.int32(shape[0]), step, start)[0]
+    pivots = jax.tree.map(diagonal, matrix)
+    is_diagonal = (row == column) & (high(pivots) > 0)[None]
+    return choose(is_diagonal, one[None], zero_unless(row > column, matrix)), pivots
+
+
+def identity_like(matrix: Array) -> Array:
+    row, column = (lax.broadcasted_iota(jnp.int32, matrix.shape, axis) for axis in (0, 1))
+    return (row == column).astype(matrix.dtype)
+
+
+def _times(matrix: Words, vectors: Words, transposed: bool = False) -> Words:
+    """Each design's matrix times each of its responses' vectors."""
+    if isinstance(vectors, Double) or vectors.shape[1:] == high(matrix).shape[2:]:
+        return (
+            total(matrix * vectors[:, None], 0) if transposed else total(matrix * vectors[None], 1)
+        )
+    form = "ji...,jm...->im..." if transposed else "ij...,jm...->im..."
+    return jnp.einsum(form, matrix[:, :, 0], vectors, precision=lax.Precision.HIGHEST)

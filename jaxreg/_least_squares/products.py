@@ -1,162 +1,206 @@
-"""Weighted cross-products of the columns `[1, X - shift, Y - shift]`.
+"""The passes over the rows: weighted products of the columns `[1, X - shift]` and the responses.
 
-Responses are never multiplied by each other, so the result is tall: a row for each column, and a
-column for the constant, for each predictor, and for the row's own response. With one response that
-is the whole symmetric matrix.
+Responses are never multiplied by each other. Three kernels work in one word: `_fused` for a narrow
+design, `_matmul` for a wide one, and `_crossed` for many responses. `exact_products` works in two.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._arithmetic.double import Double, exact_sum, on_grid
-from jaxreg._arithmetic.reductions import matmul, reduce_each
+from jaxreg._arithmetic.double import Double, exact_sum, high, on_grid
+from jaxreg._arithmetic.reductions import largest, largest_magnitude, matmul, reduce_each, total
+from jaxreg._jax.chunks import Chunk
+from jaxreg._least_squares.accuracy import BLOCK_ROWS
 from jaxreg._least_squares.rows import (
-    BLOCK_ROWS,
-    Rows,
-    block_columns,
+    Window,
+    beside_rows,
+    each_number,
+    in_blocks,
     sum_blocks,
-    sum_leading,
-    take,
+    sum_over_rows,
 )
+from jaxreg._least_squares.sums import reciprocal, unit_for
+from jaxreg._least_squares.tuning import Tuning
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-# Up to here fused loops beat a matmul, which needs a shifted copy of the rows.
-FUSED_PREDICTORS = 23
-# XLA stops fusing at 256 operands, and each sum takes three.
-SUMS_IN_A_LOOP = 80
+
+class Products(NamedTuple):
+    """With `Z = [1, X - shift]`: `Z'Z`, `Z'y` and `y'y`, in one word or in two."""
+
+    design: Any  # (1 + p, 1 + p)
+    cross: Any  # (1 + p,)
+    own: Any  # (1,)
 
 
-def partners(column: Array, width: int) -> Array:
-    """What each entry of `column` is multiplied by in a tall matrix of this width."""
-    if len(column) == width:
-        return column[None, :]
-    own = jnp.where(np.arange(len(column)) < width, column[width - 1], column)
-    return jnp.where(np.arange(width)[None, :] < width - 1, column[None, :width], own[:, None])
-
-
-def squares(tall: Array) -> Array:
-    """Each column's product with itself."""
-    rows, width = tall.shape
-    own = np.minimum(np.arange(rows), width - 1)
-    return tall.at[np.arange(rows), own].get(mode="promise_in_bounds")
-
-
-def is_fused(p: int, m: int, is_large: bool) -> bool:
-    """More than one loop is slow to compile, so it takes a large job on a CPU to repay it."""
-    if is_large and jax.default_backend() == "cpu":
-        return m == 1 and p <= FUSED_PREDICTORS
-    return m == 1 and (p + 2) * (p + 3) // 2 <= SUMS_IN_A_LOOP
-
-
-def products(rows: Rows, shift: Float[Array, " p+m"], fused: bool) -> Float[Array, "1+p+m p+2"]:
+def products(window: Window, x_shift: Array, y_shift: Array, tuning: Tuning) -> Products:
     """In working precision."""
-    if fused:
-        return fused_products(rows, shift)
-    return (matmul_products if rows.Y.shape[1] == 1 else tall_products)(rows, shift)
+
+    def response(part: Window, y_shift: Array) -> Array:
+        if part.by_row:  # subtracting in the order of memory lets the transpositions cancel
+            return (part.Y().mT - beside_rows(y_shift).mT).mT
+        return part.Y() - beside_rows(y_shift)
+
+    return _plain_products(window, x_shift, response, y_shift, True, tuning)
 
 
-def fused_products(rows: Rows, shift: Array) -> Array:
-    """Of one response, straight from the rows, with no temporary.
+def residual_products(
+    window: Window, x_shift: Array, scale: Array, constant: Double, slopes: Array, tuning: Tuning
+) -> Products:
+    """The same without `design`, of `scale * y - constant - x'slopes` found in double words."""
 
-    Once the running sums outnumber the registers, adding two rows at a time halves their traffic.
-    """
-    size = len(shift) + 1
-    parts, rest = block_columns(rows, together=min(len(rows.X), 2 if size > 5 else 1))
-    # One copy for each block. Against a scalar, XLA moves the blocks' reshape and stops fusing.
-    blocks = len(parts[0].values[0])
-    copies = lax.optimization_barrier(jnp.broadcast_to(shift[:, None, None], (size - 1, blocks, 1)))
-    origin = jnp.unstack(copies if blocks > 1 else shift)
-    factors = [part.factors(list(map(lax.sub, part.values, origin))) for part in parts]
-    terms = [
-        functools.reduce(lax.add, [lax.mul(z[i], z[j]) for z in factors])
-        for i, j in zip(*np.tril_indices(size), strict=True)
+    def residual(part: Window, line: tuple[Array, Double, Array]) -> Array:
+        scale, constant, slopes = line
+        left = Double.of(part.Y() * beside_rows(scale)) - constant.map(beside_rows)
+        X, slopes = part.X()[..., None], slopes.transpose(2, 0, 1)[:, None]
+        if len(x_shift) > tuning.fused_predictors:
+            left -= _fitted(X, slopes).sum(2)
+        else:
+            for j in range(len(x_shift)):
+                left -= _fitted(part.X(j), slopes[:, :, j])
+        if part.shape[3] > 1:
+            return left.high
+        return lax.optimization_barrier(left.high[..., 0])[..., None]  # vectorised over the rows
+
+    return _plain_products(window, x_shift, residual, (scale, constant, slopes), False, tuning)
+
+
+def _fitted(X: Array, slopes: Array) -> Double:
+    return Double.of(jnp.where(slopes == 0, 0, X)) * slopes  # a column that is out may hold NaN
+
+
+def _plain_products(
+    window: Window, shift: Array, response: Callable, given: Any, with_design: bool, tuning: Tuning
+) -> Products:
+    _, _, p, m = window.shape
+    kernel, held = (_matmul if m == 1 and with_design else _crossed), p + m + 8.0
+    if m == 1 and p <= tuning.fused_predictors:
+        kernel = functools.partial(_fused, in_one_loop=tuning.sums_share_a_loop)
+        held = (p + 2) ** 2 / BLOCK_ROWS if with_design else 2.0
+
+    def of_part(part: Window, both: tuple[Array, Any]) -> Products:
+        return kernel(part, both[0], lambda rows: response(rows, both[1]), with_design)
+
+    return each_number(high, sum_over_rows(of_part, window, (shift, given), held, tuning.chunk))
+
+
+def _fused(
+    window: Window, shift: Array, response: Callable, with_design: bool, in_one_loop: bool
+) -> Products:
+    """Straight from the rows, with no temporary."""
+    d, n, p, _ = window.shape
+    length = n // -(-n // BLOCK_ROWS)
+    covered = n - n % length
+    part = window.within(rows=window.rows._replace(start=0, size=covered))
+    columns = [part.X(j) - beside_rows(shift[j : j + 1]) for j in range(p)] + [response(part)]
+    blocks = (d, length) if length == covered else (d, covered // length, length)
+    factors = [
+        part.scaled(column).reshape(blocks) for column in (jnp.ones_like(columns[-1]), *columns)
     ]
-    loops = np.array_split(np.arange(len(terms)), -(-len(terms) // SUMS_IN_A_LOOP))
-    sums = [s for loop in loops for s in reduce_each([terms[i] for i in loop], lax.add, axis=1)]
-    row, column = np.sort(np.indices((size, size)), axis=0)[::-1]
-    place = row * (row + 1) // 2 + column
-    if size <= 6:  # quicker than the gather, but a long stack is slow to compile
-        matrix = sum_leading(jnp.stack([sums[i] for i in place.flat]).T).reshape(size, size)
-    else:
-        matrix = take(sum_leading(jnp.stack(sums).T), place)
-    if rest is None:
-        return matrix
-    Z = rest.scaled(beside_ones(rest.X - shift[None, :-1], rest.Y - shift[-1], size))
-    return matrix + (Z.T * Z if len(Z) == 1 else matmul(Z.T, Z))
+    pairs = [(i, j) for i in range(0 if with_design else p + 1, p + 2) for j in range(i + 1)]
+    terms = [lax.mul(factors[i], factors[j]) for i, j in pairs]
+    sums = reduce_each(terms, lax.add, axis=-1) if in_one_loop else [term.sum(-1) for term in terms]
+    if length < covered:
+        sums = jnp.unstack(sum_blocks(jnp.stack(sums), 2))
+    table = dict(zip(pairs, sums, strict=True))
+
+    def stacked(rows: Sequence[int], columns: Sequence[int]) -> Array:
+        entries = [lax.reshape(table[max(i, j), min(i, j)], (1, d)) for i in rows for j in columns]
+        return lax.optimization_barrier(lax.concatenate(entries, 0)).reshape(
+            len(rows), len(columns), 1, d
+        )
+
+    design = stacked(range(p + 1), range(p + 1)) if with_design else None
+    found = Products(design, stacked([p + 1], range(p + 1))[0], table[p + 1, p + 1][None, None])
+    if covered == n:
+        return found
+    repeats = None if window.rows.repeats is None else window.rows.repeats - covered
+    rest = window.within(rows=Chunk(covered, n - covered, repeats))
+    kernel = _matmul if with_design else _crossed
+    return jax.tree.map(lax.add, found, kernel(rest, shift, response, with_design))
 
 
-def matmul_products(rows: Rows, shift: Array) -> Array:
-    """Of one response."""
-    p = rows.X.shape[1]
-    width = p + 2 + -(p + 2) % 8  # whole SIMD vectors
-
-    def prepare(chunk: Rows) -> Array:
-        return chunk.scaled(beside_ones(chunk.X - shift[None, :p], chunk.Y - shift[p], width))
-
-    return sum_blocks(lambda Z: matmul(Z.T, Z), rows, width, prepare)[: p + 2, : p + 2]
-
-
-def tall_products(rows: Rows, shift: Array) -> Array:
-    p = rows.X.shape[1]
-
-    def total_of(block: Rows) -> Array:
-        X, Y = block.X - shift[None, :p], block.Y - shift[None, p:]
-        design, responses = block.scaled(beside_ones(X, Y[:, :1], p + 2)), block.scaled(Y)
-        responses = lax.optimization_barrier(responses)  # or each use shifts them again
-        lower = matmul(design.T, responses).at[-1].set(jnp.sum(responses * responses, axis=0))
-        return jnp.concatenate([matmul(design.T, design)[:-1], lower.T])
-
-    return sum_blocks(total_of, rows, len(shift) + 1)
+def _matmul(window: Window, shift: Array, response: Callable, with_design: bool) -> Products:
+    """Of one response, as the last column of the design."""
+    q = len(shift) + 1
+    width = q + 1 + -(q + 1) % 8  # whole SIMD vectors
+    Z = _design(window, shift, width)
+    Z = in_blocks(window.scaled(jnp.where(np.arange(width)[None, None] == q, response(window), Z)))
+    found = sum_blocks(matmul(Z.mT, Z), 1).transpose(1, 2, 0)[:, :, None]
+    return Products(found[:q, :q], found[:q, q], found[q, q][None])
 
 
-def exact_products(rows: Rows, shift: Array, unit: Float[Array, " 1+p+m"]) -> Double:
-    """In double words, of the columns divided by `unit`, which must bound their scaled values.
+def _crossed(window: Window, shift: Array, response: Callable, with_design: bool) -> Products:
+    Z, Y = window.scaled(_design(window, shift, len(shift) + 1)), window.scaled(response(window))
+    Z, Y = in_blocks(Z), jnp.moveaxis(in_blocks(Y.mT, 2), 1, 3) if window.by_row else in_blocks(Y)
+    design = sum_blocks(matmul(Z.mT, Z), 1).transpose(1, 2, 0)[:, :, None] if with_design else None
+    own = sum_blocks((Y * Y).sum(2), 1)
+    return Products(design, sum_blocks(matmul(Z.mT, Y), 1).transpose(1, 2, 0), own.T[None])
+
+
+def _design(window: Window, shift: Array, width: int) -> Array:
+    """`[1, X - shift, 1, ...]`. Padding vectorises, where a concatenation does not."""
+    widths = (0, 0), (0, 0), (1, width - len(shift) - 1)
+    return jnp.pad(window.X() - beside_rows(shift), widths, constant_values=1)
+
+
+def weight_unit(window: Window) -> Float[Array, " 1"]:
+    """A power of two above the root of every weight."""
+    top = jnp.ones((window.shape[0], 1), window.all_X.dtype)
+    top = jnp.sqrt(largest(window.weights(), 1)) if window.is_weighted else top  # type: ignore[arg-type]
+    return window.inward(unit_for(top).T[None])
+
+
+def column_units(window: Window, values: Array, shift: Array) -> Array:
+    """A power of two above every shifted and scaled value, with the shape of `shift`."""
+    spread = largest_magnitude(window.scaled(values - beside_rows(window.outward(shift))), 1)
+    return unit_for(spread.T.reshape(shift.shape), weight_unit(window) * shift)
+
+
+def exact_products(window: Window, shifts: tuple, units: tuple, tuning: Tuning) -> Products:
+    """In double words, of the columns `[1, X, Y]` less their `shifts` and over their `units`.
 
     Each column is cut into three slices. The first two are so short that their products add up
     without rounding in an ordinary matmul, and the third is too small for its rounding to matter.
     """
-    p = rows.X.shape[1]
-    bits = (jnp.finfo(shift.dtype).nmant + 2 - BLOCK_ROWS.bit_length()) // 2
-    origin = jnp.concatenate([jnp.zeros_like(shift[:1]), shift])
+    _, _, p, m = window.shape
+    q, bits = p + 1, (jnp.finfo(window.all_X.dtype).nmant + 2 - BLOCK_ROWS.bit_length()) // 2
 
-    def total_of(block: Rows) -> Double:
-        Z = jnp.concatenate([jnp.ones_like(block.Y[:, :1]), block.X, block.Y], axis=1)
-        shifted = exact_sum(Z, -origin[None, :]).map(block.present)
-        if block.weighted:  # Rounding a weight moves the fit by roundings of a standard error only.
-            shifted = shifted * jnp.sqrt(block.precisions())[:, None]
-        high, low = shifted.high * (1 / unit)[None, :], shifted.low * (1 / unit)[None, :]
-        coarse, fine = on_grid(high, 2.0**-bits), on_grid(high, 2.0 ** (-2 * bits))
-        part = np.arange(3)[None, :, None]
-        slices = jnp.where(
-            part == 0,
-            coarse[:, None],
-            jnp.where(part == 1, (fine - coarse)[:, None], (high - fine + low)[:, None]),
-        )
-        left, right = (s.reshape(len(Z), -1) for s in (slices, slices[..., : p + 2]))
-        pairs = matmul(left.T, right).reshape(3, -1, 3, p + 2)
-        if block.Y.shape[1] > 1:
-            own = jnp.sum(slices[:, :, p + 1 :, None] * slices[:, None, :, p + 1 :].mT, axis=0)
-            pairs = pairs.at[:, p + 1 :, :, -1].set(own)
-        (aa, ab, ac), (ba, bb, bc), (ca, cb, cc) = (
-            [pairs[s, :, t] for t in range(3)] for s in range(3)
-        )
-        return exact_sum(aa, ab + ba) + exact_sum(bb, (ac + ca) + ((bc + cb) + cc))
+    def kernel(part: Window, given: tuple[Array, Array]) -> Products:
+        shift, scale = (jnp.concatenate([beside_rows(a) for a in parts], axis=2) for parts in given)
+        Z = jnp.concatenate([jnp.ones_like(part.Y()[..., :1]), part.X(), part.Y()], axis=2)
+        shifted = exact_sum(Z, -shift).map(part.present)
+        if part.is_weighted:  # rounding a weight moves the fit by roundings of a standard error
+            shifted = shifted * jnp.sqrt(part.weights())  # type: ignore[arg-type]
+        leading, rest = shifted.high * scale, shifted.low * scale
+        coarse, fine = on_grid(leading, 2.0**-bits), on_grid(leading, 2.0 ** (-2 * bits))
+        slices = in_blocks(jnp.concatenate([coarse, fine - coarse, leading - fine + rest], axis=2))
+        apart = slices.reshape(*slices.shape[:3], 3, q + m)
+        left = slices if m == 1 else apart[..., :q].reshape(*slices.shape[:3], 3 * q)
+        pairs = matmul(left.mT, slices).reshape(*slices.shape[:2], 3, -1, 3, q + m)
+        found = _rejoined(pairs.transpose(2, 4, 3, 5, 0, 1))
+        if m == 1:
+            own = found[q:, q:]
+        else:
+            squares = (apart[..., None, q:] * apart[..., None, :, q:]).sum(2)
+            own = _rejoined(squares.transpose(2, 3, 4, 0, 1))[None]
+        return Products(found[:q, :q, None], found[:q, q:], own)
 
-    return sum_blocks(total_of, rows, 5 * len(unit))
+    given = (jnp.zeros_like(units[0]), *shifts), tuple(map(reciprocal, units))
+    return sum_over_rows(
+        kernel, window, given, 4 * (q + m) + 9 * q * (q + m) / window.shape[1], tuning.hard_chunk
+    )
 
 
-def beside_ones(X: Float[Array, "n p"], y: Float[Array, "n 1"], width: int) -> Array:
-    """`[1 X y 1 ...]`. A padded select vectorises, where a concatenation does not."""
-    p = X.shape[1]
-    column = np.arange(width)[None, :]
-    padded = jnp.pad(X, ((0, 0), (1, width - p - 1)), constant_values=1)
-    return jnp.where(column == p + 1, y, padded)
+def _rejoined(pairs: Float[Array, "3 3 ... blocks"]) -> Double:
+    (aa, ab, ac), (ba, bb, bc), (ca, cb, cc) = pairs
+    return total(exact_sum(aa, ab + ba) + exact_sum(bb, (ac + ca) + ((bc + cb) + cc)), -1)

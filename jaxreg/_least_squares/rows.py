@@ -1,9 +1,15 @@
-"""The rows of one regression, and sums over them in blocks that fit the cache."""
+"""A window on the rows of a batch, and sums over them in pieces that fit the cache.
+
+A window holds the whole arrays and a place in them, and slices only when it is read. So XLA fuses
+the slice into whatever reads it, even in an inner loop, and never copies the chunk.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,187 +17,223 @@ import numpy as np
 from jax import lax
 
 from jaxreg._arithmetic.double import Double
-from jaxreg._arithmetic.reductions import largest_magnitude, total
-from jaxreg._jax.chunks import chunk_values
-from jaxreg._jax.records import record
+from jaxreg._arithmetic.reductions import largest, largest_magnitude, total
+from jaxreg._jax.chunks import Chunk, map_chunks
+from jaxreg._least_squares.accuracy import BLOCK_ROWS, block_length
+from jaxreg._least_squares.problem import Rows
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int, Shaped
 
-Words = TypeVar("Words", "Array", Double)
-
-# The longest run of plain additions. Rounding grows with it, and exact sums need 8 spare bits.
-BLOCK_ROWS = 256
+T = TypeVar("T")
 
 
-def take(array: Array, index: Int[Array, "..."] | np.ndarray) -> Array:
-    """A gather, which XLA fuses into its consumer better than it does a dynamic slice."""
-    return jnp.take(array, index, axis=0, mode="clip")
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """`d` designs, `n` rows and `m` responses. What it reads has the shape `(d, n, columns)`."""
 
-
-@record
-class Rows:
-    """A design and `m` responses. Weights are absent, boolean, or numbers.
-
-    A negative weight fails the fit elsewhere. Here it only has to leave the sums finite.
-    """
-
-    X: Float[Array, "n p"]
-    Y: Float[Array, "n m"]
-    weights: Shaped[Array, " n"] | None
-
-    def pick(self, index: Int[Array, " r"] | np.ndarray) -> Rows:
-        return jax.tree.map(lambda leaf: take(leaf, index), self)
-
-    def between(self, start: int, stop: int) -> Rows:
-        return jax.tree.map(lambda leaf: leaf[start:stop], self)
-
-    def padded(self, n: int) -> Rows:
-        """With rows that are out, to make `n` in all."""
-        extra = n - len(self.X)
-        if not extra:
-            return self
-        X, Y = (jnp.pad(values, ((0, extra), (0, 0))) for values in (self.X, self.Y))
-        if self.weights is None:
-            return Rows(X, Y, jnp.arange(n) < len(self.X))
-        return Rows(X, Y, jnp.pad(self.weights, (0, extra)))
-
-    def split(self, blocks: int) -> Rows:
-        length = len(self.X) // blocks
-        return jax.tree.map(lambda leaf: leaf.reshape(blocks, length, *leaf.shape[1:]), self)
-
-    def only(self, wanted: Shaped[Array, " n"]) -> Rows:
-        weights = (
-            wanted if self.weights is None else self.weights * wanted.astype(self.weights.dtype)
-        )
-        return Rows(self.X, self.Y, weights)
-
-    def present(self, values: Array) -> Array:
-        """`values`, which has a row for each row here, with zeros in the rows that are out."""
-        if self.weights is None:
-            return values
-        return jnp.where(self._beside(self.weights.astype(bool), values), values, 0)
-
-    @property
-    def weighted(self) -> bool:
-        return self.weights is not None and self.weights.dtype != bool
-
-    def precisions(self) -> Array:
-        """The weights of rows that are `weighted`."""
-        assert self.weights is not None
-        return jnp.abs(self.weights)
-
-    def heaviest(self) -> Int[Array, ""]:
-        """The position of a row with the largest weight. `argmax` does not vectorise."""
-        assert self.weights is not None
-        is_top = self.weights == self.weights.max() if self.weighted else self.weights
-        positions = jnp.where(is_top, lax.iota(jnp.int32, len(is_top)), 0)
-        return largest_magnitude(positions, axis=0)
-
-    def scaled(self, values: Array) -> Array:
-        """`values` times the root of each row's weight."""
-        if not self.weighted:
-            return self.present(values)
-        return self.present(values) * self._beside(jnp.sqrt(self.precisions()), values)
+    all_X: Float[Array, "designs rows p"]
+    all_Y: Float[Array, "designs rows responses"]  # with its last two axes swapped, if `by_row`
+    all_weights: Shaped[Array, "designs rows 1"] | None
+    by_row: bool
+    designs: Chunk
+    rows: Chunk
+    responses: Chunk
 
     @staticmethod
-    def _beside(column: Array, values: Array) -> Array:
-        return column.reshape(-1, *[1] * (values.ndim - 1))
+    def on(rows: Rows, designs: int) -> Window:
+        """The whole of a batch, whose leaves start with the axes (designs, responses)."""
+        holders, m, n = rows.y.shape
+        by_row = m > 1 and not (rows.by_column and holders == 1)
+        # In this form XLA cancels it against the transposition that `vmap` made.
+        Y = rows.y if by_row else rows.y.reshape(-1, n).T[None] if m > 1 else rows.y.mT
+        weights = None if rows.weights is None else rows.weights.mT
+        whole = (Chunk(np.int32(0), size) for size in (designs, n, m))
+        return Window(rows.X[:, 0], Y, weights, by_row, *whole)
 
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """`d`, `n`, `p` and `m`."""
+        return self.designs.size, self.rows.size, self.all_X.shape[2], self.responses.size
 
-class Columns(NamedTuple):
-    """The predictors and one response, each as an array of its own."""
+    def inward(self, values: Any) -> Any:
+        """From the last axes `(m, d)` to the solver's, which lack those of length 1."""
+        return jax.tree.map(lambda leaf: leaf.squeeze(self._lone_axes), values)
 
-    values: list[Float[Array, "blocks length"]]
-    weights: Shaped[Array, "blocks length"] | None
+    def outward(self, values: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, self._lone_axes), values)
 
-    def factors(self, values: list[Array]) -> list[Array]:
-        """A one and `values`, times the root of each row's weight, which may hide a NaN."""
-        values = [jnp.ones_like(self.values[-1]), *values]
-        if self.weights is None:
-            return values
-        present, zero = self.weights.astype(bool), jnp.zeros_like(values[0])
-        values = [lax.select(present, z, zero) for z in values]
-        if self.weights.dtype == bool:
-            return values
-        root = jnp.sqrt(jnp.abs(self.weights))
-        return [root, *(lax.mul(root, z) for z in values[1:])]
+    @property
+    def _lone_axes(self) -> tuple[int, ...]:
+        return lone_axes(self.responses.size, self.designs.size)
 
+    def within(self, **chunks: Chunk) -> Window:
+        """A part of it, along `designs`, `rows` or `responses`."""
+        moved = {
+            axis: c._replace(start=getattr(self, axis).start + c.start)
+            for axis, c in chunks.items()
+        }
+        return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
 
-def block_length(n: int) -> int:
-    """Rows in each of the fewest equal blocks that cover `n`."""
-    return -(-n // -(-n // BLOCK_ROWS))
-
-
-def block_columns(rows: Rows, together: int) -> tuple[list[Columns], Rows | None]:
-    """Each column cut into equal blocks, as slices that XLA never copies, and any rows left over.
-
-    The rows are dealt out in turn to `together` parts, each with at most `BLOCK_ROWS` to a block.
-    """
-    n, p = rows.X.shape
-    steps = n // together
-    length = steps // -(-steps // BLOCK_ROWS)
-    covered = n - n % (length * together)
-
-    def column(values: Array, first: int, j: int) -> Array:
-        taken = lax.slice(values, (first, j), (covered, j + 1), (together, 1))
-        return lax.reshape(taken, (len(taken) // length, length))
-
-    parts = [
-        Columns(
-            [column(rows.X, first, j) for j in range(p)] + [column(rows.Y, first, 0)],
-            None if rows.weights is None else column(rows.weights[:, None], first, 0),
-        )
-        for first in range(together)
-    ]
-    return parts, rows.between(covered, n) if covered < n else None
-
-
-def sum_leading(terms: Words) -> Words:
-    if isinstance(terms, Double):
-        return terms.sum(0)
-    return total(terms, 0) if len(terms) <= 8 else Double.of(terms).sum(0).high
-
-
-def sum_blocks(
-    total_of: Callable[[Any], Words],
-    rows: Rows,
-    values_per_row: int,
-    prepare: Callable[[Rows], Array] | None = None,
-) -> Words:
-    """Add up `total_of` over blocks of rows, holding only a chunk of them at a time.
-
-    If given, `prepare` turns a whole chunk into one array, and `total_of` gets blocks of that.
-    """
-    n = len(rows.X)
-    if n <= BLOCK_ROWS:
-        return total_of(prepare(rows) if prepare else rows)
-    length = block_length(n)
-    blocks = -(-n // length)
-    steps = -(-blocks // max(1, chunk_values() // (length * values_per_row)))
-    blocks = -(-blocks // steps)
-    covered = blocks * length
-
-    def of_prepared(chunk: Rows) -> Words:
-        prepared = lax.optimization_barrier(prepare(chunk))  # type: ignore[misc]
-        return sum_leading(jax.vmap(total_of)(prepared.reshape(blocks, length, -1)))
-
-    if steps == 1:
-        # A reshape fuses with the gather that chose these rows. A second gather does not.
-        padded = rows.padded(covered)
-        if prepare:
-            return of_prepared(padded)
-        return sum_leading(jax.vmap(total_of)(padded.split(blocks)))
-
-    def at(index: Array) -> Rows:
-        return rows.pick(index) if steps * covered == n else rows.pick(index).only(index < n)
-
-    def chunk(start: Array) -> Words:
-        index = start + lax.iota(jnp.int32, covered)
-        if prepare:
-            return of_prepared(at(index))
-        return sum_leading(
-            jax.vmap(lambda index: total_of(at(index)))(index.reshape(blocks, length))
+    def pick(self, designs: Int[Array, " d"]) -> Window:
+        """Of a window on a whole batch. One design may be large, and is not copied."""
+        if len(designs) == 1:
+            return self.within(designs=Chunk(designs[0], 1))
+        arrays = self.all_X, self.all_Y, self.all_weights
+        X, Y, weights = jax.tree.map(lambda a: a if len(a) == 1 else take(a, designs), arrays)
+        return Window(
+            X, Y, weights, self.by_row, Chunk(np.int32(0), len(designs)), self.rows, self.responses
         )
 
-    return sum_leading(lax.map(chunk, lax.iota(jnp.int32, steps) * covered))
+    def X(self, column: int | None = None) -> Array:
+        return self._read(
+            self.all_X, self.rows, Chunk(column or 0, self.shape[2] if column is None else 1)
+        )
+
+    def Y(self) -> Array:
+        if self.by_row:
+            return self._read(self.all_Y, self.responses, self.rows).mT
+        return self._read(self.all_Y, self.rows, self.responses)
+
+    def weights(self) -> Array | None:
+        """Rows that an earlier chunk has counted get none. A negative one fails elsewhere."""
+        weights = self.signed_weights()
+        weights = jnp.abs(weights) if self.is_weighted else weights  # type: ignore[arg-type]
+        if self.rows.repeats is None:
+            return weights
+        is_new = lax.broadcasted_iota(jnp.int32, (*self.shape[:2], 1), 1) >= self.rows.repeats
+        return is_new if weights is None else jnp.where(is_new, weights, jnp.zeros_like(weights))
+
+    def signed_weights(self) -> Array | None:
+        return (
+            None
+            if self.all_weights is None
+            else self._read(self.all_weights, self.rows, Chunk(0, 1))
+        )
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.all_weights is not None and self.all_weights.dtype != bool
+
+    def present(self, values: Array) -> Array:
+        """With zeros in the rows that are out."""
+        weights = self.weights()
+        return values if weights is None else jnp.where(weights.astype(bool), values, 0)
+
+    def scaled(self, values: Array) -> Array:
+        """Times the root of each row's weight."""
+        values = self.present(values)
+        return values * jnp.sqrt(self.weights()) if self.is_weighted else values  # type: ignore[arg-type]
+
+    def at(self, rows: Int[Array, "d r"]) -> tuple[Array, Array, Array | None]:
+        """`X`, `Y` and the weights in some rows, which may differ from design to design."""
+        index = jnp.asarray(rows)[..., None]
+        return jax.tree.map(
+            lambda a: jnp.take_along_axis(a, index, 1, mode="clip"),
+            (self.X(), self.Y(), self.weights()),
+        )
+
+    def last_heaviest(self) -> Int[Array, "d 1"]:
+        """The position of a row with the largest weight. `argmax` does not vectorise."""
+        weights: Any = self.weights()
+        is_top = weights == largest(weights, 1)[:, None] if self.is_weighted else weights
+        return largest_magnitude(
+            jnp.where(is_top, lax.broadcasted_iota(jnp.int32, is_top.shape, 1), 0), 1
+        )
+
+    def _read(self, array: Array, *inner: Chunk) -> Array:
+        designs = self.designs if len(array) > 1 else Chunk(0, 1)
+        starts, sizes, _ = zip(designs, *inner, strict=True)
+        starts = tuple(np.int32(start) if isinstance(start, int) else start for start in starts)
+        if all(isinstance(start, np.integer) for start in starts):
+            part = lax.slice(array, starts, np.add(starts, sizes).tolist())
+        else:
+            part = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
+        return jnp.broadcast_to(part, (self.designs.size, *sizes[1:]))
+
+
+def lone_axes(m: int, d: int) -> tuple[int, ...]:
+    return tuple(axis for axis, size in ((-2, m), (-1, d)) if size == 1)
+
+
+def take(array: Array, index: Int[Array, "..."] | np.ndarray, axis: int = 0) -> Array:
+    return jnp.take(array, index, axis=axis, mode="clip")
+
+
+def typical_row(
+    window: Window, sampled: bool = True
+) -> tuple[Float[Array, " p"], Float[Array, " 1"]]:
+    """A cheap point near the means, and exactly on them in a constant column."""
+    d, n, _, _ = window.shape
+    if window.all_weights is None:
+        first = window.within(rows=Chunk(0, 1))
+        X, Y = first.X(), first.Y()
+    else:
+        X, Y, top = window.at(window.last_heaviest())
+        X, Y = (jnp.where(top.astype(bool), values, 0) for values in (X, Y))  # type: ignore[union-attr]
+    if n > BLOCK_ROWS or not sampled:
+        rows = slice(n // 16, None, n // 8) if sampled else slice(None)
+        *some, weights = jax.tree.map(
+            lambda a: a[:, rows], [window.X(), window.Y(), window.weights()]
+        )
+        share = jnp.full((d, some[0].shape[1], 1), 1 / some[0].shape[1], X.dtype)
+        if weights is not None:
+            share = weights.astype(X.dtype)
+            share /= total(share, 1)[:, None] + top.astype(X.dtype) * int(sampled)  # type: ignore[union-attr]
+        X, Y = (
+            anchor + total(jnp.where(share > 0, share * (values - anchor), 0), 1)[:, None]
+            for anchor, values in zip((X, Y), some, strict=True)
+        )
+    return window.inward((X.transpose(2, 1, 0), Y.transpose(1, 2, 0)))
+
+
+def beside_rows(values: Float[Array, "c m d"]) -> Float[Array, "d 1 c*m"]:
+    """In a window's order of axes. One of `c` and `m` is 1."""
+    return values.transpose(2, 0, 1).reshape(values.shape[2], 1, -1)
+
+
+def sum_over_rows(
+    kernel: Callable[..., T], window: Window, given: Any, held: float, chunk: int
+) -> T:
+    """`kernel(window, given)`, which adds up its rows while it holds `held` numbers for each.
+
+    The kernel's results, and what it is `given`, end in both axes `(m, d)`.
+    """
+    d, n, _, _ = window.shape
+    rows = max(1, int(chunk / held) // BLOCK_ROWS) * BLOCK_ROWS
+
+    def of_designs(designs: Chunk) -> T:
+        own, part = (
+            jax.tree.map(lambda a: designs.of(a, -1), window.outward(given)),
+            window.within(designs=designs),
+        )
+        if n <= rows:
+            return kernel(part, own)
+        return map_chunks(
+            lambda rows: each_number(Double.of, kernel(part.within(rows=rows), own)),
+            n,
+            rows,
+            add=lambda a, b: each_number(operator.add, a, b),
+        )
+
+    return window.inward(map_chunks(of_designs, d, int(chunk / (held * n)), axis=-1))
+
+
+def each_number(function: Callable[..., Any], *trees: Any) -> Any:
+    """Like `jax.tree.map`, with a double word as one leaf."""
+    return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, Double))
+
+
+def in_blocks(values: Float[Array, "d n c"], axis: int = 1) -> Float[Array, "d blocks length c"]:
+    """A copy in equal blocks of at most `BLOCK_ROWS`, filled up with zeros."""
+    n, length = values.shape[axis], block_length(values.shape[axis])
+    widths = [(0, -n % length * (i == axis)) for i in range(3)]
+    values = lax.optimization_barrier(jnp.pad(values, widths))  # or each use works them out again
+    return values.reshape(*values.shape[:axis], -(-n // length), length, *values.shape[axis + 1 :])
+
+
+def sum_blocks(terms: Any, axis: int) -> Any:
+    """A few in working precision, and more in double words."""
+    if isinstance(terms, Double) or terms.shape[axis] <= 8:
+        return total(terms, axis)
+    return Double.of(terms).sum(axis).high

@@ -1,131 +1,228 @@
-"""Weighted means and centred cross-products: how they come from rows, and how they combine."""
+"""Weighted means and centred cross-products, in double words, and how they combine.
+
+Shapes are given for one regression. Inside the solver every array has up to two more axes at its
+end, `(responses, designs)`, the first of length 1 in a `shared` field. So the code here, in `factor`
+and in `accuracy` indexes from the front only, and serves both. With the batch last, XLA vectorises
+across it, however few the predictors. A last axis of length 1 stops that, so it is left out.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._arithmetic.double import Double, exact_sum, power_of_two_above
-from jaxreg._arithmetic.reductions import joined, largest, largest_magnitude, total
-from jaxreg._jax.records import choose, record
-from jaxreg._least_squares.products import exact_products, partners, products, squares
-from jaxreg._least_squares.rows import BLOCK_ROWS, Rows
+from jaxreg._arithmetic.double import Double, power_of_two_above
+from jaxreg._arithmetic.reductions import every
+from jaxreg._jax.records import choose, record, replace, shared, zero_unless
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Bool, Float
+
+
+@record
+class Columns:
+    """What is known of each of `c` columns by itself: the `p` predictors, or the one response.
+
+    A column enters sums of products divided by its `unit`, a power of two, so that none overflows.
+    The last three fields say how the data were rounded before they came here.
+    """
+
+    mean: Double
+    unit: Float[Array, " c"]
+    square: Float[Array, " c"]  # the centred sum of squares, for error bounds
+    magnitude: Float[Array, " c"]  # the sum of squares about the point that they were rounded from
+    eps: Float[Array, " c"]  # of their own floating type
+    ties: Float[Array, " c"]  # see `ties.py`
+
+    @staticmethod
+    def of(mean: Double, unit: Array, square: Array, weight: Double, eps: Any = None) -> Columns:
+        """Of values that were rounded as they stand, by default to the working type."""
+        eps = jnp.finfo(unit.dtype).eps if eps is None else eps
+        eps = jnp.broadcast_to(jnp.asarray(eps, unit.dtype), unit.shape)
+        square = lax.stop_gradient(jnp.abs(square))
+        self = Columns(mean, unit, square, square, eps, jnp.ones_like(unit))
+        return replace(self, magnitude=self.about_zero(weight))
+
+    def about_zero(self, weight: Double) -> Array:
+        """The sum of squares, not centred."""
+        return lax.stop_gradient(self.square + weight.high[None] * self.scaled_mean().high ** 2)
+
+    def scaled_mean(self) -> Double:
+        return self.mean.map(lambda word: word * reciprocal(self.unit))
+
+    def is_finite(self) -> Bool[Array, ""]:
+        return every(self.square + jnp.abs(self.mean.high) * 0 < jnp.inf)
+
+    def only(self, wanted: Array) -> Columns:
+        """With zeros in place of the others."""
+        kept = zero_unless(wanted, self)
+        return replace(kept, unit=jnp.where(wanted, self.unit, 1), eps=self.eps)
 
 
 @record
 class Sums:
-    """Of the columns `[X Y]`. `scatter` is tall (see `products`), and square for one response.
+    """Of the predictors `x` and a response `y`. Where either was not finite, its sums are zero."""
 
-    Column `j` enters `scatter` divided by `unit[j]`, a power of two, so that no square overflows.
-    """
-
-    weight: Double
-    mean: Double
-    scatter: Double
-    unit: Float[Array, " p+m"]
-
-    def root_mean(self) -> Array:
-        """The mean as one more row of the data: `√weight * mean / unit`."""
-        return jnp.sqrt(self.weight.value) * self.mean.value / self.unit
-
-    def norms(self) -> Array:
-        return jnp.sqrt(jnp.abs(squares(self.scatter.high)))
-
-    def uncentred_norms(self) -> Array:
-        return jnp.sqrt(jnp.abs(squares(self.scatter.high)) + self.root_mean() ** 2)
-
-    def is_finite(self) -> Array:
-        return (
-            total(squares(self.scatter.high) * 0 + self.mean.high * 0) + self.weight.high < jnp.inf
-        )
-
-    def select(self, predictors: Sequence[int]) -> Sums:
-        """These predictors, in this order, and the response."""
-        at = np.array([*predictors, len(self.unit) - 1])
-        return Sums(self.weight, self.mean[at], self.scatter[np.ix_(at, at)], self.unit[at])
-
-    def for_model(self, intercept: bool) -> tuple[Double, Double]:
-        """The model's centre, which is zero without an intercept, and the products about it."""
-        mean = self.mean.map(lambda word: word / self.unit)
-        if intercept:
-            return mean, self.scatter
-        about_zero = self.scatter + outer(
-            mean * self.weight[None], mean, self.scatter.high.shape[1]
-        )
-        return mean.map(jnp.zeros_like), about_zero
+    weight: Double = shared()
+    x: Columns = shared()
+    xx: Double = shared()  # (p, p)
+    y: Columns
+    xy: Double  # (p,)
+    yy: Double  # (1,)
+    rss_error: Float[Array, ""]  # how far their rounding has typically moved the RSS
+    x_is_finite: Bool[Array, ""] = shared()
+    y_is_finite: Bool[Array, ""]
+    has_negative_weight: Bool[Array, ""] = shared()
+    suits_intercept: Bool[Array, ""] = shared()  # False if only checked for a model without one
 
     @staticmethod
-    def empty(columns: int, dtype: np.dtype) -> Sums:
-        zeros = [Double.of(jnp.zeros((columns,) * rank, dtype)) for rank in range(3)]
-        return Sums(*zeros, jnp.ones(columns, dtype))  # type: ignore[call-arg, arg-type]
+    def of(weight: Double, x: Columns, xx: Double, y: Columns, xy: Double, yy: Double) -> Sums:
+        """Of sound rows, summed exactly."""
+        of_x, of_y = jnp.ones(weight.high.shape, bool), jnp.ones(yy.high.shape[1:], bool)
+        return Sums(weight, x, xx, y, xy, yy, jnp.zeros_like(yy.high[0]), of_x, of_y, ~of_x, of_x)
 
+    def for_model(self, intercept: bool) -> tuple[Double, Double, Double]:
+        """`xx`, `xy` and `yy` about the model's centre, which is zero without an intercept."""
+        if intercept:
+            return self.xx, self.xy, self.yy
+        return self.with_outer(self.weight, self.x.scaled_mean(), self.y.scaled_mean())
 
-def typical_row(rows: Rows) -> Float[Array, " p+m"]:
-    """A cheap point near the mean, and exactly on it in a constant column."""
-    n = len(rows.X)
-    if rows.weights is None:
-        anchor = joined(rows.X[0], rows.Y[0])
-    else:
-        heaviest = rows.pick(rows.heaviest()[None])
-        anchor = heaviest.present(joined(heaviest.X, heaviest.Y))[0]
-    if n <= BLOCK_ROWS:
-        return anchor
-    some = rows.pick(np.linspace(0, n - 1, 8).astype(np.int32))
-    offsets = jnp.concatenate([some.X, some.Y], axis=1) - anchor[None, :]
-    if some.weights is None:
-        return anchor + total(offsets, axis=0) / len(offsets)
-    share, top = (jnp.abs(part.weights).astype(anchor.dtype) for part in (some, heaviest))  # type: ignore[arg-type]
-    share /= share.sum() + top
-    return anchor + jnp.sum(some.present(share[:, None] * offsets), axis=0)
+    def with_outer(self, weight: Double, x: Double, y: Double) -> tuple[Double, Double, Double]:
+        """`xx`, `xy` and `yy` with the products of one more row."""
+        weighted = x * weight[None]
+        return (
+            self.xx + weighted[:, None] * x[None],
+            self.xy + weighted * y,
+            self.yy + y * weight[None] * y,
+        )
 
+    def select(self, predictors: Sequence[int] | np.ndarray) -> Sums:
+        """These predictors, in this order."""
+        at = np.array(predictors, int)
+        x, xy = jax.tree.map(lambda leaf: leaf[at], (self.x, self.xy))
+        return replace(self, x=x, xx=self.xx[np.ix_(at, at)], xy=xy)
 
-def plain_sums(
-    rows: Rows, shift: Float[Array, " p+m"], fused: bool
-) -> tuple[Sums, Float[Array, " p+m"]]:
-    """The sums in working precision, and the column norms that scale their rounding errors."""
-    raw = products(rows, shift, fused)
-    weight, totals = raw[0, 0], raw[1:, 0]
-    pull = totals * lax.rsqrt(weight)
-    scatter = raw[1:, 1:] - pull[:, None] * partners(pull, raw.shape[1] - 1)
-    mean = exact_sum(shift, totals / weight)
-    sums = Sums(Double.of(weight), mean, Double.of(scatter), jnp.ones_like(shift))
-    return sums, jnp.sqrt(squares(raw)[1:])
+    def only(self, columns: Bool[Array, " p"] | None) -> Sums:
+        """With zeros for the other predictors, whatever they held."""
+        if columns is None:
+            return self
+        xx, xy = (
+            zero_unless(columns[:, None] & columns[None], self.xx),
+            zero_unless(columns, self.xy),
+        )
+        return replace(self, x=self.x.only(columns), xx=xx, xy=xy)
 
+    def checked(self) -> Sums:
+        """With what is not finite noted and set to zero, or it would spoil shared gradients."""
+        of_x = self.x_is_finite & self.x.is_finite() & (self.weight.high < jnp.inf)
+        of_y = self.y_is_finite & self.y.is_finite() & of_x
+        return replace(
+            self,
+            weight=zero_unless(of_x, self.weight),
+            x=self.x.only(of_x[None]),
+            xx=zero_unless(of_x[None, None], self.xx),
+            y=self.y.only(of_y[None]),
+            xy=zero_unless(of_y[None], self.xy),
+            yy=zero_unless(of_y[None], self.yy),
+            rss_error=jnp.where(of_y, self.rss_error, 0),
+            x_is_finite=of_x,
+            y_is_finite=of_y,
+        )
 
-def exact_sums(rows: Rows, shift: Float[Array, " p+m"]) -> Sums:
-    """The sums in double words, at any scale. `shift` is a point among the rows."""
-    units = _units(rows, shift)
-    raw = exact_products(rows, shift, units)
-    weight, totals = raw[0, :1], raw[1:, 0]
-    offset = totals / _or_one(weight)
-    scatter = raw[1:, 1:] - outer(totals, offset, raw.high.shape[1] - 1)
-    mean = offset.map(lambda word: word * (units[1:] / units[0])) + shift
-    return Sums(weight[0].map(lambda word: word * units[0] * units[0]), mean, scatter, units[1:])
+    def scaled(self, factor: Array) -> Sums:
+        """As if every weight were multiplied by `factor`."""
+        fixed = lax.stop_gradient(factor)
+        x, y = (
+            replace(c, square=c.square * fixed, magnitude=c.magnitude * fixed)
+            for c in (self.x, self.y)
+        )
+        faded = {
+            name: getattr(self, name) * jnp.broadcast_to(factor, getattr(self, name).high.shape)
+            for name in ("weight", "xx", "xy", "yy")
+        }
+        return replace(self, x=x, y=y, rss_error=self.rss_error * fixed, **faded)
 
-
-def outer(left: Double, right: Double, width: int) -> Double:
-    return left[:, None] * right.map(lambda word: partners(word, width))
+    def in_units(self, x_unit: Array, y_unit: Array) -> Sums:
+        of_x, of_y = self.x.unit / x_unit, self.y.unit / y_unit
+        x, y = (
+            replace(c, unit=unit, square=c.square * r * r, magnitude=c.magnitude * r * r)
+            for c, unit, r in ((self.x, x_unit, of_x), (self.y, y_unit, of_y))
+        )
+        return replace(
+            self,
+            x=x,
+            y=y,
+            xx=self.xx.map(lambda word: word * of_x[:, None] * of_x[None]),
+            xy=self.xy.map(lambda word: word * of_x * of_y),
+            yy=self.yy.map(lambda word: word * of_y * of_y),
+            rss_error=self.rss_error * of_y[0] * of_y[0],
+        )
 
 
 def combine(a: Sums, b: Sums) -> Sums:
     """The sums of two sets of rows together, by Chan's update. Either may be empty."""
     a, b = choose(a.weight.high >= b.weight.high, (a, b), (b, a))  # step from the heavier one
     weight = a.weight + b.weight
-    share = (b.weight / _or_one(weight))[None]
-    gap = b.mean - a.mean
-    pull = a.weight[None] * share
-    spreads = [sums.unit * sums.norms() for sums in (a, b)] + [abs(gap.high) * jnp.sqrt(pull.high)]
-    unit = unit_for(jnp.stack(spreads).max(0), a.mean.high * jnp.sqrt(weight.high))
-    step = gap.map(lambda word: word / unit)
-    between = outer(step * pull, step, len(unit))
-    return Sums(weight, a.mean + gap * share, _in_unit(a, unit) + _in_unit(b, unit) + between, unit)
+    share = b.weight / or_one(weight)
+    between = a.weight * share
+
+    def common_unit(first: Columns, second: Columns) -> Array:
+        gap = jnp.abs((second.mean - first.mean).high) * jnp.sqrt(between.high)
+        spread = jnp.maximum(*(c.unit * jnp.sqrt(c.square) for c in (first, second)))
+        return unit_for(jnp.maximum(spread, gap), first.mean.high * jnp.sqrt(weight.high))
+
+    units = common_unit(a.x, b.x), common_unit(a.y, b.y)
+    a, b = a.in_units(*units), b.in_units(*units)
+    gaps = b.x.mean - a.x.mean, b.y.mean - a.y.mean
+    steps = [
+        gap.map(lambda word, unit=unit: word / unit) for gap, unit in zip(gaps, units, strict=True)
+    ]
+    within = replace(a, xx=a.xx + b.xx, xy=a.xy + b.xy, yy=a.yy + b.yy)
+    xx, xy, yy = within.with_outer(between, *steps)
+
+    def both(first: Columns, second: Columns, gap: Double, square: Array) -> Columns:
+        magnitude = first.magnitude + second.magnitude
+        return Columns(
+            mean=first.mean + gap * share[None],
+            unit=first.unit,
+            square=lax.stop_gradient(jnp.abs(square)),
+            magnitude=magnitude,
+            eps=jnp.maximum(first.eps, second.eps),
+            ties=first.ties
+            + second.magnitude
+            / jnp.where(magnitude > 0, magnitude, 1)
+            * (second.ties - first.ties),
+        )
+
+    return Sums(
+        weight=weight,
+        x=both(a.x, b.x, gaps[0], diagonal(xx.high)),
+        xx=xx,
+        y=both(a.y, b.y, gaps[1], yy.high),
+        xy=xy,
+        yy=yy,
+        rss_error=lax.stop_gradient(jnp.hypot(a.rss_error, b.rss_error)),
+        x_is_finite=a.x_is_finite & b.x_is_finite,
+        y_is_finite=a.y_is_finite & b.y_is_finite,
+        has_negative_weight=a.has_negative_weight | b.has_negative_weight,
+        suits_intercept=a.suits_intercept & b.suits_intercept,
+    ).checked()
+
+
+def diagonal(matrix: Float[Array, "p p"]) -> Float[Array, " p"]:
+    """A strided slice, which fuses and vectorises where a gather does not."""
+    p = len(matrix)
+    return lax.slice_in_dim(matrix.reshape(p * p, *matrix.shape[2:]), 0, p * p, p + 1)
+
+
+def bordered(xx: Array, xy: Array, yy: Array) -> Float[Array, "p+1 p+1"]:
+    """The products of `[X y]` as one matrix."""
+    return jnp.block([[xx, xy[:, None]], [xy[None], yy[None]]])
 
 
 def unit_for(spread: Array, offset: Array | float = 0.0) -> Array:
@@ -134,21 +231,12 @@ def unit_for(spread: Array, offset: Array | float = 0.0) -> Array:
     return jnp.where(size == 0, 1, power_of_two_above(size))
 
 
-def _or_one(weight: Double) -> Double:
+def reciprocal(unit: Array) -> Array:
+    """Of a power of two. XLA would give a division a kernel of its own."""
+    integer = jnp.dtype(f"int{8 * unit.dtype.itemsize}")
+    one, bits = np.ones((), unit.dtype).view(integer), lax.bitcast_convert_type(unit, integer)
+    return lax.bitcast_convert_type(2 * one - bits, unit.dtype)
+
+
+def or_one(weight: Double) -> Double:
     return choose(weight.high > 0, weight, Double.of(jnp.ones_like(weight.high)))
-
-
-def _in_unit(sums: Sums, unit: Array) -> Double:
-    ratio = sums.unit / unit
-    return sums.scatter.map(lambda word: word * ratio[:, None] * ratio[None, :])
-
-
-def _units(rows: Rows, shift: Array) -> Array:
-    """A power of two above every scaled value of each column of `[1, X - shift, Y - shift]`."""
-    p = rows.X.shape[1]
-    constant = jnp.sqrt(largest(rows.precisions())) if rows.weighted else jnp.ones((), shift.dtype)
-    spread = [
-        largest_magnitude(rows.scaled(shifted), axis=0)
-        for shifted in (rows.X - shift[None, :p], rows.Y - shift[None, p:])
-    ]
-    return jnp.append(unit_for(constant), unit_for(jnp.concatenate(spread), constant * shift))

@@ -8,20 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg._inputs.data import Data
+from jaxreg._inputs.arrays import USE_FLOAT64
+from jaxreg._inputs.data import Data, Given
+from jaxreg._inputs.digits import is_wider, on_host
 from jaxreg._jax.records import is_traced
-from jaxreg._least_squares import rank
-from jaxreg._least_squares.tangents import solve_sums
-from jaxreg._model import rounding
+from jaxreg._least_squares import accuracy
+from jaxreg._least_squares.solve import solve
+from jaxreg._least_squares.status import Status
+from jaxreg._model.batch import compiled
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Conjugate
-from jaxreg._model.status import FitError, Status
+from jaxreg._model.reduction import posed
 from jaxreg._report.table import listing
 
-USE_FLOAT64 = (
-    "Turn float64 on, at the start of the program, and pass float64 data: "
-    'jax.config.update("jax_enable_x64", True)'
-)
 _MEND_VALUES = "Fill the values in, or leave those rows out with mask=."
 _MEND_WEIGHTS = (
     "Row i has variance sigma² / weights[i], so a weight is positive, or 0 to leave it out."
@@ -33,24 +32,64 @@ _UNPLACED = {
     ),
     Status.NEGATIVE_WEIGHT: f"A weight is negative. {_MEND_WEIGHTS}",
 }
-_NOT_FAILURES = (Status.OK, Status.EXACT_FIT)
+_TRUST = "If float32 values are exact as they stand, pass them as float64."
 
 
-def raise_if_failed(
-    post: Posterior, data: Data | None = None, names: Sequence[str] | None = None
-) -> None:
+class FitError(ValueError):
+    """A fit that failed on values that Python could see. `status` says how."""
+
+    def __init__(self, status: Status, message: str):
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FitError, (self.status, str(self))
+
+
+def raise_if_failed(post: Posterior, given: Given | None = None) -> None:
     """Raise for one concrete fit, or for a fault in the design that many responses share."""
-    if is_traced(post) or (data is None and post.status.ndim):
+    if is_traced(post.status) or (given is None and post.status.ndim):
         return
-    codes = np.asarray(post.status)
-    if not codes.ndim:
-        if int(codes) not in _NOT_FAILURES:
-            raise FitError(Status(int(codes)), explain(post, data, names))
-    elif data is not None and not np.isin(codes, _NOT_FAILURES).any():
-        i = int(codes.argmax())
-        member = jax.tree.map(lambda leaf: leaf[i], post)
-        if _lies_in_design(member, data):
-            raise_if_failed(member, data._replace(y=data.y[:, i]), names)
+    codes, rows = np.asarray(post.status), given and given.rows
+    if not codes.any() or is_traced(post):
+        return
+    if given is not None:
+        _check_exact_fits(post, given, np.flatnonzero(codes == Status.EXACT_FIT))
+    if np.isin(codes, (Status.OK, Status.EXACT_FIT)).any():
+        return
+    if rows and codes.ndim:
+        if np.ndim(rows.row_weights(np)) == 2:
+            return
+        post, rows = post[int(codes.argmax())], rows._replace(y=rows.y[:, codes.argmax()])
+        if not _lies_in_design(post, rows):
+            return
+    raise FitError(Status(int(post.status)), explain(post, rows))
+
+
+def _check_exact_fits(post: Posterior, given: Given, exact: np.ndarray) -> None:
+    """Float64 data on the host can show a residual that float32 has rounded away."""
+    rows = given.rows
+    if (
+        not len(exact)
+        or given.eps[1].any()
+        or given.eps[0].any()
+        or not is_wider(rows.y, given.dtype)
+    ):
+        return
+    weights, n = rows.row_weights(np), len(rows.y)
+    is_in = np.ones(n, bool) if weights is None else weights != 0
+    is_in = np.broadcast_to(is_in.reshape(n, -1), (n, post.status.size))
+    for j in exact:
+        one = post[int(j)] if post.status.ndim else post
+        X = np.asarray(rows.X, float)[is_in[:, j]][:, np.asarray(one.columns)]
+        y = rows.y.reshape(len(rows.y), -1)[is_in[:, j], j].astype(float)
+        A, b = (X - X.mean(0), y - y.mean()) if post.intercept else (X, y)
+        scale = np.abs(A).max(0)
+        slopes = np.linalg.lstsq(A / scale, b)[0] / scale
+        if np.abs(b - A @ slopes).max() > 1e-12 * (np.abs(y) + np.abs(X) @ np.abs(slopes)).max():
+            which = f" of response {j}" if post.status.ndim else ""
+            message = f"float32 is too coarse for these data: it hides the residuals{which}."
+            raise FitError(Status.IMPRECISE, f"{message} {USE_FLOAT64}")
 
 
 def raise_unless_ok(post: Posterior) -> None:
@@ -61,53 +100,62 @@ def raise_unless_ok(post: Posterior) -> None:
 
 def explain(post: Posterior, data: Data | None = None, names: Sequence[str] | None = None) -> str:
     """Why one concrete fit is not `ok`. `names` are those of the predictors."""
-    labels, single = _labels(names, post._p), rounding.is_single(post.coef)
+    names = names or post._labels.predictors
+    labels = _labels(names, post._p)
     match status := Status(int(post.status)):
         case Status.NON_FINITE | Status.NEGATIVE_WEIGHT:
-            return (data and explain_rows(status, data, names)) or _UNPLACED[status]
+            if data and (reason := explain_rows(status, data, names, post.s.dtype, post.columns)):
+                return reason
+            return _UNPLACED[status]
         case Status.TOO_FEW_ROWS:
             return (
-                f"There are too few rows: {float(post.moments.count):g} count, for {post._k} "
-                "coefficients and the error variance. Add rows, drop predictors, or use a "
-                "jaxreg.Conjugate prior."
+                f"There are too few rows: {float(post.moments.count):g} count, for "
+                f"{int(post.columns.sum()) + post.intercept} coefficients and the error variance. Add "
+                "rows, drop predictors, or use a jaxreg.Conjugate prior."
             )
         case Status.RANK_DEFICIENT:
-            return _dependent(post, labels, f" If float32 is the cause: {USE_FLOAT64}" * single)
+            return _dependent(post, labels)
         case Status.EXACT_FIT:
             return (
                 "The fit is exact: no residual is left to estimate the error variance from, so the "
                 "posterior is improper. Check that y is not constant, or computed from X."
             )
         case _:
-            return _imprecise(post, labels, single)
+            return _imprecise(post, labels)
 
 
 def explain_rows(
-    status: Status, data: Data, names: Sequence[str] | None, first_row: int = 0
+    status: Status,
+    data: Data,
+    names: Sequence[str] | None,
+    dtype: np.dtype,
+    columns: Any = True,
+    first_row: int = 0,
 ) -> str:
     """Where the values or the weights are at fault; empty if they are not."""
 
     def rows(flags: np.ndarray) -> str:
-        return listing((first_row + np.flatnonzero(flags)).tolist(), "row")
+        return listing(
+            (first_row + np.flatnonzero(flags.reshape(len(flags), -1).any(1))).tolist(), "row"
+        )
 
     if status == Status.NEGATIVE_WEIGHT:
-        negative = np.asarray(data.row_weights()) < 0
+        negative = np.asarray(data.row_weights(np)) < 0
         return (
             f"A weight is negative in {rows(negative)}. {_MEND_WEIGHTS}" if negative.any() else ""
         )
-    labels = _labels(names, data.X.shape[1])
+    labels, bad = _labels(names, data.X.shape[1]), _non_finite_entries(data, dtype, columns)
     places = [
-        f"{name} ({rows(bad.any(1))}{f'; {_columns(bad.any(0), labels)}' if name == 'X' else ''})"
-        for name, bad in _non_finite_entries(data).items()
-        if bad.any()
+        f"{name} ({rows(flags)}{f'; {_columns(flags.any(0), labels)}' if name == 'X' else ''})"
+        for name, flags in bad.items()
+        if flags.any()
     ]
-    overflowed = rounding.is_single(data.X) and any(np.isinf(np.asarray(a)).any() for a in data[:2])
-    overflow = f" If they were finite but beyond 3e38: {USE_FLOAT64}" * overflowed
-    return (
-        f"There is NaN or an infinity in {' and '.join(places)}. {_MEND_VALUES}{overflow}"
-        if places
-        else ""
-    )
+    if not places:
+        return ""
+    reason = f"There is NaN or an infinity in {' and '.join(places)}. {_MEND_VALUES}"
+    if dtype == np.float32 and any((np.abs(np.asarray(a, float)) > 3e38).any() for a in data[:2]):
+        return f"{reason} If they were finite but beyond 3e38: {USE_FLOAT64}"
+    return reason
 
 
 def _labels(names: Sequence[str] | None, p: int) -> list[str]:
@@ -118,87 +166,96 @@ def _columns(flags: np.ndarray, labels: Sequence[str]) -> str:
     return listing([labels[j] for j in np.flatnonzero(flags).tolist()], "column")
 
 
-def _non_finite_entries(data: Data) -> dict[str, np.ndarray]:
-    given = data.row_weights()
-    weights = np.ones(len(data.X)) if given is None else np.asarray(given)
-    arrays: dict[str, Any] = {
-        "X": data.X,
-        "y": data.y.reshape(len(data.X), -1),
-        "weights": weights[:, None],
-    }
-    return {name: ~np.isfinite(a) & (weights != 0)[:, None] for name, a in arrays.items()}
-
-
-@jax.jit
-def _examine(post: Posterior) -> dict[str, Any]:
-    prior = post.prior._for_model(post._k, post.coef.dtype)[0]
-    sums = prior._with_sums(post.moments._sums, post.intercept)
-    factor, noise = solve_sums(post.intercept, sums), rank.noise(sums)[:-1]
-    size = (sums.norms() if post.intercept else sums.uncentred_norms())[:-1]
+def _non_finite_entries(data: Data, dtype: np.dtype, columns: Any) -> dict[str, np.ndarray]:
+    n, given = len(data.X), data.row_weights(np)
+    weights = np.ones((n, 1)) if given is None else np.reshape(given, (n, -1))
+    bad = [
+        ~(np.abs(np.asarray(a, float)) <= float(np.finfo(dtype).max)) for a in (*data[:2], weights)
+    ]
     return {
-        "dependent": ~rank.independent(sums, factor),
-        "constant": sums.norms()[:-1] <= noise,
-        "zero": noise == 0,
-        "shares": abs(factor.root / factor.root.diagonal()[:, None]) * size[None, :],
-        "blurred": ~rounding.sharp_columns(
-            rounding.roundings(post.moments._sums, sums.unit), factor
-        ),
-        "underflows": ~rounding.is_clear_of_underflow(sums),
-        "flat": sums.norms()[-1] == 0,
+        "X": bad[0] & (weights != 0).any(1, keepdims=True) & np.asarray(columns),
+        "y": bad[1].reshape(n, -1) & (weights != 0),
+        "weights": bad[2],
     }
 
 
-def _dependent(post: Posterior, labels: Sequence[str], if_rounded: str) -> str:
-    found = jax.device_get(_examine(post))
-    j = int(found["dependent"].argmax())
-    mend = "strengthen the prior" if isinstance(post.prior, Conjugate) else "use a Conjugate prior"
-    if found["zero"][j]:
-        return f"Column {labels[j]} of X is zero in every row that counts. Drop it, or {mend}."
-    if post.intercept and found["constant"][j]:
+@compiled
+def _examine(post: Posterior) -> dict[str, Any]:
+    """What the verdicts say of the data alone."""
+    moments, intercept = post.moments, post.intercept
+    sums = moments._sums
+    factor = solve(posed(sums, moments._count, intercept, post._columns, True)).factor
+    return {
+        "floor": accuracy.noise(sums.x, sums, intercept),
+        "xx": sums.for_model(intercept)[0],
+        "underflows": ~(
+            accuracy.is_clear_of_underflow(sums.x, sums)
+            & accuracy.is_clear_of_underflow(sums.y, sums)
+        ),
+        "blurred": ~accuracy.sharp_columns(sums, factor, intercept),
+    }
+
+
+def _remedy(post: Posterior) -> str | None:
+    """For data that came in a narrow type."""
+    if post.s.dtype == np.float32:
+        return USE_FLOAT64
+    sums = post.moments._sums
+    return _TRUST if max(np.max(sums.x.eps, initial=0), np.max(sums.y.eps)) > 1e-10 else None
+
+
+def _dependent(post: Posterior, labels: Sequence[str]) -> str:
+    found, kept = jax.device_get(_examine(post)), np.asarray(post._factor.columns)
+    j, xx = int((np.asarray(post.columns) & ~kept).argmax()), on_host(found["xx"])
+    mend = 'pass columns="independent", or use a Conjugate prior'
+    mend = "or strengthen the prior" if isinstance(post.prior, Conjugate) else mend
+    if_rounded = f" If float32 is the cause: {remedy}" if (remedy := _remedy(post)) else ""
+    if found["floor"][j] == 0:
+        return f"Column {labels[j]} of X is zero in every row that counts. Drop it, {mend}."
+    if post.intercept and xx[j, j] <= found["floor"][j]:
         return (
             f"Column {labels[j]} of X is constant, to within rounding, so it repeats the "
-            "intercept. Drop it, or the intercept: intercept=False, or 0 + in a formula."
-            + if_rounded
+            f"intercept. Drop it, or the intercept: intercept=False, or 0 + in a formula.{if_rounded}"
         )
-    shares = found["shares"][j, : j + 1]
-    partners = shares[:j] > 1e-3 * shares.max()
+    size = np.sqrt(np.where(kept[:j], np.diag(xx)[:j], np.inf))
+    shares = np.abs(np.linalg.lstsq(xx[:j, :j] / size / size[:, None], xx[:j, j] / size)[0])
+    partners = shares > 1e-3 * max(shares.max(initial=0), xx[j, j] ** 0.5)
     others = _columns(partners, labels) if partners.any() else "the columns before it"
+    others += " and the intercept" if post.intercept else ""
     return (
-        f"Column {labels[j]} of X is, to within rounding, a linear function of {others}"
-        f"{' and the intercept' * post.intercept}, so their coefficients cannot be told apart. "
-        f"Drop one of them, or {mend}.{if_rounded}"
+        f"Column {labels[j]} of X is, to within rounding, a linear function of {others}, so their "
+        f"coefficients cannot be told apart. Drop one of them, {mend}.{if_rounded}"
     )
 
 
-def _imprecise(post: Posterior, labels: Sequence[str], single: bool) -> str:
-    found = jax.device_get(_examine(post))
-    if post.intercept and not post.moments._suits_intercept:
+def _imprecise(post: Posterior, labels: Sequence[str]) -> str:
+    found, sums = jax.device_get(_examine(post)), post.moments._sums
+    if post.intercept and not sums.suits_intercept:
         return (
             "These moments come from a fit without an intercept, and are too coarse for a model "
             "with one. Take them from jaxreg.moments."
         )
-    if not single:
+    if not (remedy := _remedy(post)):
         return "The data, the prior or the answer lie at the limits of float64. Rescale them."
-    if found["flat"]:
+    if sums.y.square[0] == 0:
         cause = "y is constant, as far as it can tell. Check y"
     elif found["underflows"]:
         cause = "some values are too small for it. Rescale them"
     elif found["blurred"].any():
         cause = (
             f"rounding blurs {_columns(found['blurred'], labels)} of X, which little sets apart "
-            "from the others or from a constant. Centre the data before they become float32"
+            "from the others or from a constant. Centre the data before they become float32, pass "
+            'columns="independent"'
         )
     else:
         cause = (
             "rounding is not small beside the residuals. Centre X and y before they become float32"
         )
-    return f"float32 is too coarse for these data: {cause}, or use float64. {USE_FLOAT64}"
+    return f"float32 is too coarse for these data: {cause}, or use float64. {remedy}"
 
 
-def _lies_in_design(member: Posterior, data: Data) -> bool:
-    if member.status == Status.NON_FINITE:
-        bad = _non_finite_entries(data)
+def _lies_in_design(post: Posterior, data: Data) -> bool:
+    if post.status == Status.NON_FINITE:
+        bad = _non_finite_entries(data, post.s.dtype, post.columns)
         return bool(bad["X"].any() or bad["weights"].any())
-    if member.status == Status.IMPRECISE:
-        return rounding.is_single(member.coef) and bool(_examine(member)["blurred"].any())
-    return True
+    return post.status != Status.IMPRECISE or bool(_examine(post)["blurred"].any())

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jaxreg._inputs.data import Data, as_data, as_flag, column_names
-from jaxreg._jax.devices import is_spread
+from jaxreg._inputs.arrays import as_numbers
+from jaxreg._inputs.data import Data, Given, as_given
+from jaxreg._inputs.frames import Names
+from jaxreg._inputs.names import positions
+from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
-from jaxreg._least_squares.methods import LARGE_WORK, solve_if_easy
-from jaxreg._model.batch import each_member
+from jaxreg._least_squares.problem import Rows
+from jaxreg._model.batch import compiled, each_member, stored_once
 from jaxreg._model.diagnosis import raise_if_failed
-from jaxreg._model.moments import Moments, as_moments, each_response, reduce_rows
+from jaxreg._model.moments import Moments, as_moments, reduce_rows
 from jaxreg._model.posterior import Posterior
-from jaxreg._model.priors import Prior, Reference, as_prior
-from jaxreg._model.status import Status
+from jaxreg._model.priors import Conjugate, Prior, Reference, as_prior
+from jaxreg._model.reduction import Independent, each_response, is_plain, padded
 from jaxreg._model.update import update
 
 if TYPE_CHECKING:
-    from jaxtyping import ArrayLike
+    from jaxtyping import Array, ArrayLike
 
 REFERENCE = Reference()
 
@@ -34,16 +36,22 @@ def fit(
     intercept: bool = True,
     weights: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    columns: ArrayLike | str | None = None,
     prior: Prior = REFERENCE,
 ) -> Posterior:
     """The exact posterior of the linear model `y = Xβ + ε`, with `ε_i ~ N(0, σ² / weights_i)`.
 
     Args:
-        X: `(n, p)`, or `(n,)` for a straight line. It never holds the intercept's column.
+        X: `(n, p)`, or `(n,)` for a straight line. It never holds the intercept's column. A
+            frame's column names travel with the result.
         y: `(n,)`, or `(n, m)` for a batch of `m` regressions on the one design.
         intercept: whether to add one, as the first coefficient.
-        weights: relative precisions, `(n,)`. A row of weight 0 is left out, even if it holds NaN.
-        mask: `(n,)` booleans. A row marked False is left out in the same way.
+        weights: relative precisions, `(n,)`, or `(n, m)` for each response's own. A row of weight
+            0 is left out, even if it holds NaN.
+        mask: booleans, shaped as `weights`. A row marked False is left out in the same way.
+        columns: `(p,)` booleans, which may be traced, for the columns of `X` to fit. Or
+            `"independent"`, to go from left to right and leave out each column that depends on
+            those kept, or that rounding has blurred. One that is out has a `coef` and `se` of 0.
         prior: `Reference()`, `Conjugate(...)` or `GPrior(g)`.
 
     Raises:
@@ -53,65 +61,100 @@ def fit(
     >>> jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     Posterior(coef=[-0.5, 1.7], se=[0.7746, 0.28284], s=0.63246, df=2, status=OK)
     """
-    data = as_data(X, y, weights, mask)
-    return fit_or_raise(data, as_prior(prior), as_flag(intercept, "intercept"), column_names(X))
+    given = as_given(X, y, weights, mask)
+    return fit_or_raise(given, as_prior(prior), as_flag(intercept, "intercept"), columns)
 
 
-def posterior(moments: Moments, prior: Prior = REFERENCE, *, intercept: bool = True) -> Posterior:
+def posterior(
+    moments: Moments,
+    prior: Prior = REFERENCE,
+    *,
+    intercept: bool = True,
+    columns: ArrayLike | str | None = None,
+) -> Posterior:
     """The posterior of the rows behind `moments`: what `fit` gives on them all at once.
 
     >>> pieces = jaxreg.moments([1, 2], [1.0, 3.5]), jaxreg.moments([3, 4], [4.0, 6.5])
     >>> jaxreg.posterior(jaxreg.merge(*pieces))
     Posterior(coef=[-0.5, 1.7], se=[0.7746, 0.28284], s=0.63246, df=2, status=OK)
     """
-    moments = as_moments(moments, "posterior(moments(X, y))")
-    post = update_batch(moments, as_prior(prior), as_flag(intercept, "intercept"))
+    moments, prior = as_moments(moments, "posterior(moments(X, y))"), as_prior(prior)
+    columns = _as_columns(columns, moments._p, moments._names, prior)
+    post = _update_batch(moments, prior, as_flag(intercept, "intercept"), columns)
+    post = post._labelled(moments._labels)
     raise_if_failed(post)
     return post
 
 
-def fit_or_raise(
-    data: Data, prior: Prior, intercept: bool, names: Sequence[str] | None
-) -> Posterior:
-    """`fit`, of checked arguments.
-
-    The methods for hard data take most of the time to compile, so a plain call tries without them.
-    """
-    n, p = data.X.shape
-    is_modest = data.y.ndim == 1 and 0 < p + intercept < n and n * (p + 1) ** 2 < LARGE_WORK
-    if is_modest and not is_traced((data, prior)) and not is_spread(data):
+def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = None) -> Posterior:
+    """`fit`, of checked arguments."""
+    data, is_settled = given.rounded(shift=intercept), False
+    columns = _as_columns(columns, data.X.shape[1], given.labels.predictors, prior)
+    if is_plain(data, prior, columns):
+        # The methods for hard data take most of the time to compile, so try without them.
+        data = padded(data)
         with jax.debug_nans(False), jax.debug_infs(False):  # failing here says nothing of the data
-            post = _fit_if_easy(data, prior, intercept)
-        if not is_traced(post.status) and np.asarray(post.status) == Status.OK.value:
-            return post
-    post = fit_data(data, prior, intercept)
-    raise_if_failed(post, data, names)
+            post, is_settled = _fit(data, prior, intercept, columns, False)
+    if is_traced(is_settled) or not np.all(np.asarray(is_settled)):
+        post = fit_data(data, prior, intercept, columns)
+    post = post._labelled(given.labels)
+    raise_if_failed(post, given)
     return post
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _fit_if_easy(data: Data, prior: Prior, intercept: bool) -> Posterior:
-    moments, factor = reduce_rows(data, intercept, solve_if_easy)
-    return update(moments, prior, intercept, factor)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def fit_data(data: Data, prior: Prior, intercept: bool) -> Posterior:
+def fit_data(data: Data, prior: Prior, intercept: bool, columns: Any = None) -> Posterior:
     """`fit`, which never raises on values."""
+    return _fit(data, prior, intercept, columns, True)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 4))
+def _fit(
+    data: Data, prior: Prior, intercept: bool, columns: Any, thorough: bool
+) -> tuple[Posterior, Array]:
     _check_not_empty(data.X.shape[1], intercept)
 
-    def fit_one(one: Data, prior: Prior) -> Posterior:
-        moments, factor = reduce_rows(one, intercept)
-        return update(moments, prior, intercept, factor)
+    def fit_one(rows: Rows, prior: Prior, columns: Any) -> tuple[Posterior, Array]:
+        moments, solution = reduce_rows(rows, intercept, columns, thorough)
+        return update(moments, prior, intercept, columns, solution, thorough)
 
-    return each_response(fit_one, data, prior)
+    return each_response(fit_one, data, prior, columns)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def update_batch(moments: Moments, prior: Prior, intercept: bool) -> Posterior:
-    """`posterior`, which never raises on values."""
-    _check_not_empty(moments._predictors, intercept)
-    return each_member(lambda one: update(one, prior, intercept), moments._fault.shape, moments)
+@functools.partial(compiled, static=(2,))
+def _update_batch(moments: Moments, prior: Prior, intercept: bool, columns: Any) -> Posterior:
+    _check_not_empty(moments._p, intercept)
+    posts = each_member(
+        lambda one: update(one, prior, intercept, columns)[0], moments._batch, moments
+    )
+    return stored_once(posts, moments)
+
+
+def _as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
+    if columns is None:
+        return None
+    if isinstance(columns, str) and columns == "independent":
+        if isinstance(prior, Conjugate):
+            raise ValueError(
+                'Under a Conjugate prior every column can be fitted. Leave out columns="independent".'
+            )
+        return Independent()
+    if hasattr(columns, "iloc") and names and columns.index.dtype.kind not in "iu":
+        columns = columns.iloc[positions(names, tuple(map(str, columns.index)), "columns")]
+    flags = (
+        None
+        if isinstance(columns, str)
+        else columns
+        if hasattr(columns, "shape")
+        else np.asarray(columns)
+        if not is_traced(columns)
+        else as_numbers(columns, "columns")
+    )
+    if flags is None or flags.dtype != bool or flags.shape != (p,):
+        raise ValueError(
+            f'columns must be "independent", or have True or False for each of the {p} columns of '
+            f"X, as in columns=jnp.arange({p}) < 2. Got {columns!r}."
+        )
+    return as_numbers(flags, "columns")
 
 
 def _check_not_empty(p: int, intercept: bool) -> None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,41 +12,35 @@ import numpy as np
 from jax import lax
 
 from jaxreg._arithmetic.double import Double
-from jaxreg._arithmetic.reductions import reduce_each
-from jaxreg._inputs.arrays import as_parameters, known, require
-from jaxreg._inputs.data import Data, as_data
-from jaxreg._jax.chunks import chunked_under_vmap, map_responses
-from jaxreg._jax.devices import fold, from_all, whatever_the_sharding
-from jaxreg._jax.records import choose, record, show
-from jaxreg._least_squares.factor import Factor
-from jaxreg._least_squares.methods import Solution
-from jaxreg._least_squares.rows import Rows
-from jaxreg._least_squares.sums import Sums, combine
-from jaxreg._least_squares.tangents import solve_rows
-from jaxreg._model.batch import each_member
-from jaxreg._model.rounding import tie_rate
-from jaxreg._model.status import Status, first_fault
+from jaxreg._inputs.arrays import USE_FLOAT64, as_parameters, known, require
+from jaxreg._inputs.data import Data, Labels, as_given
+from jaxreg._inputs.names import positions
+from jaxreg._jax.devices import fold, from_all
+from jaxreg._jax.records import record, replace, shared, show, static
+from jaxreg._least_squares.problem import Rows, Solution
+from jaxreg._least_squares.solve import solve
+from jaxreg._least_squares.sums import Sums, bordered, combine
+from jaxreg._model.batch import Named, batched, compiled, each_member, member, stored_once
+from jaxreg._model.reduction import each_response, is_plain, padded, posed, tally
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float, Int
-
-T = TypeVar("T")
+    from jaxtyping import Array, ArrayLike, Float
 
 
 @record
-class Moments:
+class Moments(Named):
     """All that a posterior needs from the rows of `[X y]`, in a size that does not depend on `n`.
 
     Sums are held in two words each. If a row was not finite, or a weight negative, the statistics
     are NaN and `posterior` reports it.
     """
 
-    _count: Double
+    _count: Double = shared()
+    _log_weights: Double = shared()
     _sums: Sums
-    _log_weights: Double
-    _ties: Float[Array, " p+1"]  # see rounding.tie_rate
-    _fault: Int[Array, ""]
-    _suits_intercept: Bool[Array, ""]  # False if only checked for a model without one
+    _dtype: str = static()  # that it was made in, since JAX may round the leaves later
+    _names: tuple[str, ...] | None = static()
+    _responses: tuple[str, ...] | None = static()
 
     @staticmethod
     def empty(p: int, dtype: Any = float) -> Moments:
@@ -57,30 +50,33 @@ class Moments:
     @property
     def count(self) -> Float[Array, ""]:
         """The number of rows that count."""
-        return self._count.value
+        return jnp.broadcast_to(self._count.value, self._batch)
 
     @property
     def mean(self) -> Float[Array, " p+1"]:
         """The weighted mean of each predictor, and last of the response."""
-        return _describe(self)[0]
+        return _mean(self)
 
     @property
     def covariance(self) -> Float[Array, "p+1 p+1"]:
         """The weighted mean of centred products, times `n / (n - 1)`."""
-        return _describe(self)[1]
+        return _describe(self)[0]
 
     @property
     def correlation(self) -> Float[Array, "p+1 p+1"]:
         """NaN in the row and column of a constant."""
-        return _describe(self)[2]
+        return _describe(self)[1]
 
     @property
-    def _predictors(self) -> int:
-        return self._ties.shape[-1] - 1
+    def _batch(self) -> tuple[int, ...]:
+        return np.shape(self._sums.y_is_finite)
+
+    @property
+    def _p(self) -> int:
+        return self._sums.x.unit.shape[-1]
 
     def _select(self, predictors: Sequence[int]) -> Moments:
-        ties = self._ties[np.array([*predictors, -1])]
-        return dataclasses.replace(self, _sums=self._sums.select(predictors), _ties=ties)
+        return replace(self, _sums=self._sums.select(predictors))
 
     def __repr__(self) -> str:
         return show(self, "count", "mean")
@@ -101,28 +97,36 @@ def moments(
     >>> print(jaxreg.moments([1, 2, 3], [2, 4, 9]).mean)
     [2. 5.]
     """
-    own = _moments(as_data(X, y, weights, mask))
-    return own if axis_name is None else fold(_merge, from_all(own, axis_name))
+    given = as_given(X, y, weights, mask)
+    data = given.rounded(shift=True)
+    own = moments_of(padded(data) if is_plain(data) else data)
+    return (own if axis_name is None else fold(_merge, from_all(own, axis_name)))._labelled(
+        given.labels
+    )
 
 
 def merge(first: Moments, *others: Moments) -> Moments:
     """The moments of all the pieces' rows together. One piece may be shared by a batch.
 
+    Columns that have names are matched by them, and take the order of the first such piece.
+
     >>> both = jaxreg.merge(jaxreg.moments([1, 2], [2, 4]), jaxreg.moments([3], [9]))
     >>> print(both.count, both.mean)
     3.0 [2. 5.]
     """
-    pieces = [
-        as_moments(piece, "merge(moments(X1, y1), moments(X2, y2))") for piece in (first, *others)
-    ]
-    kinds = {(piece._predictors, piece._ties.dtype.name) for piece in pieces}
+    example = "merge(moments(X1, y1), moments(X2, y2))"
+    pieces = [as_moments(piece, example) for piece in (first, *others)]
+    kinds = {(piece._p, piece._dtype) for piece in pieces}
     if len(kinds) > 1:
         found = " and ".join(f"{p} in {dtype}" for p, dtype in sorted(kinds))
         raise ValueError(f"Pieces must have the same predictors and floating type. Got {found}.")
-    batches = {piece._fault.shape for piece in pieces} - {()}
+    batches = {piece._batch for piece in pieces} - {()}
     if len(batches) > 1:
         raise ValueError(f"Batches of moments must have one shape. Got {sorted(batches)}.")
-    return functools.reduce(_merge, pieces)
+    named = zip(*(piece._labels for piece in pieces), strict=True)
+    labels = Labels(*(next(filter(None, names), None) for names in named))
+    pieces = [_in_order(piece, labels, f"Piece {i}") for i, piece in enumerate(pieces)]
+    return functools.reduce(_merge, pieces)._labelled(labels)
 
 
 def discount(moments: Moments, factor: ArrayLike) -> Moments:
@@ -136,137 +140,102 @@ def discount(moments: Moments, factor: ArrayLike) -> Moments:
         raise ValueError("factor must be one number, as in discount(moments, 0.99).")
     valid = (known(kept) >= 0) & (known(kept) <= 1)
     require(valid, "factor must lie from 0 to 1, as in discount(moments, 0.99).", factor=factor)
-    return _discount(as_moments(moments, "discount(moments(X, y), 0.99)"), kept)
+    moments = as_moments(moments, "discount(moments(X, y), 0.99)")
+    return _discount(moments, kept)._labelled(moments._labels)
 
 
 def as_moments(value: Any, example: str) -> Moments:
     if not isinstance(value, Moments):
         raise TypeError(f"Expected Moments, as in {example}. Got {type(value).__name__}.")
+    if jax.dtypes.canonicalize_dtype(value._sums.x.unit.dtype) != value._dtype == "float64":
+        raise TypeError(
+            "This result was made in float64, and JAX would round it, or did when it was loaded. "
+            f"{USE_FLOAT64}. Then load it again."
+        )
     return value
 
 
-def each_response(function: Callable[[Data, Any], T], data: Data, shared: Any = None) -> T:
-    """`function(data, shared)` for each column of `y`."""
-
-    def of_columns(rest: tuple[Data, Any], Y: Array) -> T:
-        return jax.vmap(lambda y: function(rest[0]._replace(y=y), rest[1]), in_axes=1)(Y)
-
-    def of_all(data: Data, shared: Any) -> T:
-        if data.y.ndim == 2:
-            return map_responses(of_columns, (data, shared), data.y)
-        return chunked_under_vmap(function, held=6 * (data.X.shape[1] + 1) ** 2)(data, shared)
-
-    return whatever_the_sharding(of_all, data, shared)
-
-
 def reduce_rows(
-    data: Data, intercept: bool, solve: Callable[..., Solution] = solve_rows
-) -> tuple[Moments, Factor]:
+    rows: Rows, intercept: bool, columns: Any = None, thorough: bool = True
+) -> tuple[Moments, Solution]:
     """The moments of one response, and the least-squares solution that vouched for them."""
-    X, y, weights = data.X, data.y, data.row_weights()
-    if not len(X):
-        X, y, weights = jnp.pad(X, ((0, 1), (0, 0))), jnp.pad(y, (0, 1)), jnp.zeros(1, bool)
-    count, negative, log_weights = _tally_weights(weights, X)
-    solution = solve(intercept, X, y, weights)
-    finite = solution.sums.is_finite()
-    reduced = Moments(
-        _count=_in_two_words(count, X.dtype),
-        _sums=choose(finite, solution.sums, Sums.empty(X.shape[1] + 1, X.dtype)),
-        _log_weights=Double.of(log_weights),
-        _ties=tie_rate(lax.stop_gradient(Rows(X, y[:, None], weights))),
-        _fault=first_fault({Status.NON_FINITE: ~finite, Status.NEGATIVE_WEIGHT: negative}),
-        _suits_intercept=solution.in_double_words | intercept,
-    )
-    return reduced, solution.factor
+    count, log_weights = tally(rows)
+    solution = solve(posed(rows, count, intercept, columns, thorough))
+    return Moments(count, log_weights, solution.sums, rows.X.dtype.name, None, None), solution
 
 
 @jax.jit
-def _moments(data: Data) -> Moments:
-    return each_response(lambda one, _: reduce_rows(one, intercept=True)[0], data)
+def moments_of(data: Data) -> Moments:
+    return each_response(lambda rows: reduce_rows(rows, intercept=True)[0], data)
 
 
-@jax.jit
+def _in_order(piece: Moments, labels: Labels, what: str) -> Moments:
+    own = piece._labels
+    if own.responses and labels.responses and own.responses != labels.responses:
+        piece = member(piece, positions(labels.responses, own.responses, what))
+    if own.predictors and labels.predictors and own.predictors != labels.predictors:
+        piece = _reordered(piece, tuple(positions(labels.predictors, own.predictors, what)))
+    return piece
+
+
+@functools.partial(compiled, static=(1,))
+def _reordered(batch: Moments, order: tuple[int, ...]) -> Moments:
+    return stored_once(each_member(lambda one: one._select(order), batch._batch, batch), batch)
+
+
+@compiled
 def _merge(a: Moments, b: Moments) -> Moments:
-    if a._fault.shape != b._fault.shape:
-        batch, shared = (a, b) if a._fault.shape else (b, a)
-        return each_member(lambda one: merge_pair(one, shared), batch._fault.shape, batch)
-    return each_member(merge_pair, a._fault.shape, a, b)
-
-
-def merge_pair(a: Moments, b: Moments) -> Moments:
-    count, sums = a._count + b._count, combine(a._sums, b._sums)
-    weight = sums.weight.high
-    share = lax.stop_gradient(b._sums.weight.high / jnp.where(weight > 0, weight, 1))
-    faults = {
-        fault: (a._fault == fault) | (b._fault == fault)
-        for fault in (Status.NON_FINITE, Status.NEGATIVE_WEIGHT)
-    }
-    faults[Status.NON_FINITE] |= ~sums.is_finite()
-    return Moments(
-        _count=count,
-        _sums=sums,
-        _log_weights=a._log_weights + b._log_weights,
-        _ties=a._ties + share * (b._ties - a._ties),
-        _fault=first_fault(faults),
-        _suits_intercept=a._suits_intercept & b._suits_intercept,
+    shape = a._batch or b._batch
+    a, b = (
+        jax.tree.map(lambda leaf: leaf[(None,) * len(shape)], m) if not m._batch else m
+        for m in (a, b)
     )
 
+    def merge_pair(a: Moments, b: Moments) -> Moments:
+        sums = combine(a._sums, b._sums)
+        return replace(
+            a, _count=a._count + b._count, _log_weights=a._log_weights + b._log_weights, _sums=sums
+        )
 
-@jax.jit
+    return stored_once(each_member(merge_pair, shape, a, b), a, b)
+
+
+@compiled
 def _discount(batch: Moments, factor: Array) -> Moments:
     valid = (factor >= 0) & (factor <= 1)
-    factor = jnp.where(valid, factor, 1).astype(batch._ties.dtype)
+    factor = jnp.where(valid, factor, 1).astype(batch._dtype)
 
-    def fade(amount: Double) -> Double:
-        return amount * jnp.broadcast_to(factor, amount.high.shape)
+    def fade(one: Moments) -> Moments:
+        sums = replace(one._sums.scaled(factor), y_is_finite=one._sums.y_is_finite & valid)
+        return replace(
+            one, _count=one._count * factor, _log_weights=one._log_weights * factor, _sums=sums
+        )
 
-    sums = batch._sums
-    return dataclasses.replace(
-        batch,
-        _count=fade(batch._count),
-        _sums=dataclasses.replace(sums, weight=fade(sums.weight), scatter=fade(sums.scatter)),
-        _log_weights=fade(batch._log_weights),
-        _fault=jnp.where(valid, batch._fault, jnp.int8(Status.NON_FINITE)),
+    return stored_once(each_member(fade, batch._batch, batch), batch)
+
+
+def _is_sound(one: Moments) -> Array:
+    return one._sums.y_is_finite & ~one._sums.has_negative_weight & (one.count > 0)
+
+
+@batched
+def _mean(one: Moments) -> Array:
+    return jnp.where(
+        _is_sound(one), jnp.append(one._sums.x.mean.value, one._sums.y.mean.value), jnp.nan
     )
 
 
-def _tally_weights(weights: Array | None, X: Array) -> tuple[Array | int, Array | bool, Array]:
-    """How many rows count, whether a weight is negative, and the sum of the weights' logs."""
-    log_weights = jnp.zeros((), X.dtype)
-    if weights is None:
-        return len(X), False, log_weights
-    numbers = lax.stop_gradient(weights.astype(X.dtype))
-    flags = [flag.astype(jnp.int32) for flag in (numbers != 0, numbers < 0)]
-    count, negatives = reduce_each(flags, lax.add, axis=0)
-    if weights.dtype != bool:
-        log_weights = jnp.log(jnp.where((weights > 0) & (weights < jnp.inf), weights, 1)).sum()
-    return count, negatives > 0, log_weights
-
-
-def _in_two_words(rows: int | Array, dtype: np.dtype) -> Double:
-    """Exactly, where one float32 would stall at 2²⁴."""
-    whole = jnp.asarray(rows, jnp.int32)
-    high = whole.astype(dtype)
-    return Double(high, (whole - high.astype(jnp.int32)).astype(dtype))
-
-
-@jax.jit
-def _describe(batch: Moments) -> tuple[Array, Array, Array]:
-    def describe(one: Moments) -> tuple[Array, Array, Array]:
-        sums, n = one._sums, one.count
-        sound = (one._fault == Status.OK) & (n > 0)
-        spread = sound & (n > 1)
-        scatter = (sums.scatter.value + sums.scatter.value.T) / 2
-        scale = sums.unit * lax.rsqrt(
-            jnp.where(spread, sums.weight.value * (n - 1) / jnp.maximum(n, 1), 1)
-        )
-        varies = spread & (jnp.diagonal(scatter) > 0)
-        shrink = lax.rsqrt(jnp.where(varies, jnp.diagonal(scatter), 1))
-        correlation = jnp.clip(scatter * shrink[:, None] * shrink[None, :], -1, 1)
-        return (
-            jnp.where(sound, sums.mean.value, jnp.nan),
-            jnp.where(spread, scatter * scale[:, None] * scale[None, :], jnp.nan),
-            jnp.where(varies[:, None] & varies[None, :], correlation, jnp.nan),
-        )
-
-    return each_member(describe, batch._fault.shape, batch)
+@batched
+def _describe(one: Moments) -> tuple[Array, Array]:
+    sums, n = one._sums, one.count
+    xx, xy, spread = sums.xx.value, sums.xy.value, _is_sound(one) & (n > 1)
+    scatter = bordered((xx + xx.T) / 2, xy, sums.yy.value)
+    divisor = jnp.where(spread, sums.weight.value * (n - 1) / jnp.maximum(n, 1), 1)
+    scale = jnp.append(sums.x.unit, sums.y.unit) * lax.rsqrt(divisor)
+    varies = spread & (jnp.diagonal(scatter) > 0)
+    shrink = lax.rsqrt(jnp.where(varies, jnp.diagonal(scatter), 1))
+    correlation = jnp.clip(scatter * shrink[:, None] * shrink[None, :], -1, 1)
+    return (
+        jnp.where(spread, scatter * scale[:, None] * scale[None, :], jnp.nan),
+        jnp.where(varies[:, None] & varies[None, :], correlation, jnp.nan),
+    )

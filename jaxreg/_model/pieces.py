@@ -8,16 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg._inputs.data import Data, as_data, as_flag, column_names
-from jaxreg._jax.chunks import chunk_values
+from jaxreg._arithmetic.double import Double
+from jaxreg._inputs.data import Data, Given, Labels, as_given
+from jaxreg._inputs.digits import Digits
+from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
-from jaxreg._least_squares.rows import BLOCK_ROWS
-from jaxreg._model.diagnosis import explain_rows, raise_if_failed
-from jaxreg._model.fit import REFERENCE, fit_data, update_batch
-from jaxreg._model.moments import Moments, merge, moments
+from jaxreg._least_squares.accuracy import BLOCK_ROWS
+from jaxreg._least_squares.status import Status
+from jaxreg._least_squares.tuning import CPU
+from jaxreg._model.diagnosis import FitError, explain_rows
+from jaxreg._model.fit import REFERENCE, fit_data, posterior
+from jaxreg._model.moments import Moments, merge, moments_of
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
-from jaxreg._model.status import FitError, Status
 
 
 def fit_blocks(
@@ -32,13 +35,11 @@ def fit_blocks(
     """
     prior, intercept = as_prior(prior), as_flag(intercept, "intercept")
     buffer = None
-    for position, data, names in _checked(blocks, "Block"):
-        buffer = buffer or _Buffer(data, names)
-        buffer.add(position, data)
+    for position, given in _checked(blocks, "Block"):
+        buffer = buffer or _Buffer(given, intercept)
+        buffer.add(position, given)
     assert buffer is not None
-    post = update_batch(buffer.flush(), prior, intercept)
-    raise_if_failed(post, names=buffer.names)
-    return post
+    return posterior(buffer.flush()._labelled(buffer.like.labels), prior, intercept=intercept)
 
 
 def fit_each(
@@ -53,16 +54,21 @@ def fit_each(
     [1. 2.]
     """
     prior, intercept = as_prior(prior), as_flag(intercept, "intercept")
-    sets = [jax.tree.map(np.array, data) for _, data, _ in _checked(data_sets, "Data set")]
+    sets, labels = [], Labels()
+    for _, given in _checked(data_sets, "Data set"):
+        sets.append(jax.tree.map(np.array, given.rounded(shift=intercept)))
+        labels = Labels(given.labels.predictors)
     order = np.argsort([-len(data.X) for data in sets], kind="stable")
     fit_batch = jax.vmap(lambda data: fit_data(data, prior, intercept))
     batches = [fit_batch(_stacked(group)) for group in _groups([sets[i] for i in order])]
     place = np.argsort(order)
-    return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[place], *batches))
+    posts = jax.tree.map(lambda *leaves: np.concatenate(leaves)[place], *batches)
+    return jax.device_put(posts)._labelled(labels)
 
 
-def _checked(pieces: Iterable[Any], noun: str) -> Iterator[tuple[int, Data, Any]]:
-    first, first_names = None, None
+def _checked(pieces: Iterable[Any], noun: str) -> Iterator[tuple[int, Given]]:
+    """Each with the names of the first that had any, and with its columns in that order."""
+    first, labels = None, Labels()
     for position, piece in enumerate(pieces):
         try:
             if not isinstance(piece, tuple | list) or not 2 <= len(piece) <= 4:
@@ -71,45 +77,53 @@ def _checked(pieces: Iterable[Any], noun: str) -> Iterator[tuple[int, Data, Any]
                 raise TypeError(
                     "For groups, pass ((g[columns], g.y) for _, g in frame.groupby(key))."
                 )
-            data, names = as_data(*piece), column_names(piece[0])
-            if is_traced(data):
+            given = as_given(*piece, like=labels)
+            if is_traced(given.rows):
                 raise TypeError("It is traced. Under jit, use jaxreg.moments and jaxreg.merge.")
-            first, first_names = first or _form(data), first_names or names
-            if _form(data) != first:
-                raise ValueError(f"It has {_form(data)}, but the first had {first}.")
-            if names and names != first_names:
-                raise ValueError(f"It has the columns {names}, but earlier ones had {first_names}.")
+            first = first or _form(given)
+            if _form(given) != first:
+                raise ValueError(f"It has {_form(given)}, but the first had {first}.")
         except (TypeError, ValueError) as error:
             raise type(error)(f"{noun} {position}: {error}") from None
-        yield position, jax.tree.map(np.asarray, data), names
+        labels = Labels(*(old or new for old, new in zip(labels, given.labels, strict=True)))
+        yield position, given._replace(rows=jax.tree.map(np.asarray, given.rows), labels=labels)
     if first is None:
         raise ValueError("There are no data. An iterator can be read only once.")
 
 
-def _form(data: Data) -> str:
-    responses = "".join(f" and {m} responses" for m in data.y.shape[1:])
-    return f"{data.X.shape[1]} predictors{responses} in {data.X.dtype}"
+def _form(given: Given) -> str:
+    responses = "".join(f" and {m} responses" for m in given.rows.y.shape[1:])
+    return f"{given.rows.X.shape[1]} predictors{responses} in {given.dtype}"
 
 
 class _Buffer:
     """Rows on their way into the moments. Copying them frees the caller to reuse its arrays."""
 
-    def __init__(self, like: Data, names: Any):
-        width = like.X.shape[1] + like.y[:1].size + 1
-        rows = BLOCK_ROWS * max(4, 2 * chunk_values() // (BLOCK_ROWS * width))
-        self.X, self.y = (_aligned((rows, *a.shape[1:]), a.dtype) for a in (like.X, like.y))
-        self.weights, self.names = _aligned((rows,), like.X.dtype), names
+    def __init__(self, like: Given, shift: bool):
+        X, y = like.rows[:2]
+        rows = BLOCK_ROWS * max(4, 3 * CPU.chunk // (BLOCK_ROWS * (X.shape[1] + y[:1].size + 1)))
+        # Wide enough for every digit, until the rows are shifted.
+        self.X, self.y = (
+            _aligned((rows, *a.shape[1:]), like.dtype if eps.all() else np.dtype(float))
+            for a, eps in zip((X, y), like.eps, strict=True)
+        )
+        self.weights, self.like, self.shift = _aligned((rows,), like.dtype), like, shift
         self.filled, self.weighted = 0, False
         self.sources: list[tuple[int, int, int]] = []  # block, its first row here, and its start
         self.total: Moments | None = None
 
-    def add(self, position: int, data: Data) -> None:
-        weights, start = data.row_weights(np), 0
+    def add(self, position: int, given: Given) -> None:
+        data, weights, start = given.rows, given.rows.row_weights(np), 0
+        self.like = given._replace(
+            rows=self.like.rows, eps=jax.tree.map(np.maximum, self.like.eps, given.eps)
+        )
+        if np.ndim(weights) > self.weights.ndim:
+            self.weights = np.repeat(self.weights[:, None], data.y.shape[1], axis=1)
         while start < len(data.X):
             count = min(len(data.X) - start, len(self.X) - self.filled)
             there, here = slice(start, start + count), slice(self.filled, self.filled + count)
             self.X[here], self.y[here] = data.X[there], data.y[there]
-            self.weights[here] = 1 if weights is None else weights[there]
+            self.weights[here].T[:] = 1 if weights is None else weights[there].T
             self.weighted |= weights is not None
             self.sources.append((position, self.filled, start))
             self.filled, start = self.filled + count, start + count
@@ -120,21 +134,24 @@ class _Buffer:
         if self.total is not None and not self.filled:
             return self.total
         self.weights[self.filled :] = 0
-        is_plain = self.filled == len(self.X) and not self.weighted
-        piece = moments(self.X, self.y, weights=None if is_plain else self.weights)
-        fault = np.asarray(jax.block_until_ready(piece)._fault)
-        if fault.all():
-            self._raise(Status(int(fault.min())))
+        is_full = self.filled == len(self.X) and not self.weighted
+        rows = Data(self.X, self.y, None if is_full else self.weights, None)
+        piece = jax.block_until_ready(moments_of(self.like._replace(rows=rows).rounded(self.shift)))
+        if not np.any(piece._sums.y_is_finite):
+            self._raise(Status.NON_FINITE)
+        if np.all(piece._sums.has_negative_weight):
+            self._raise(Status.NEGATIVE_WEIGHT)
         self.total = piece if self.total is None else merge(self.total, piece)
         self.filled, self.weighted, self.sources = 0, False, []
         return self.total
 
     def _raise(self, status: Status) -> None:
-        """Name the first block that is at fault, unless only some of many responses are."""
+        """Name the first block that is at fault."""
         stops = [first for _, first, _ in self.sources[1:]] + [self.filled]
+        names, dtype = self.like.labels.predictors, self.like.dtype
         for (position, first, start), stop in zip(self.sources, stops, strict=True):
             rows = Data(self.X[first:stop], self.y[first:stop], self.weights[first:stop], None)
-            if reason := explain_rows(status, rows, self.names, start):
+            if reason := explain_rows(status, rows, names, dtype, first_row=start):
                 raise FitError(status, f"Block {position}: {reason}")
 
 
@@ -152,7 +169,7 @@ def _groups(longest_first: list[Data]) -> Iterator[list[Data]]:
     for data in longest_first:
         values += data.X.size + data.y.size
         padded = (len(group) + 1) * (group[0].X.size + group[0].y.size) if group else 0
-        if padded > max(4 * values, 4 * chunk_values()):
+        if padded > max(4 * values, 6 * CPU.chunk):
             yield group
             group, values = [], data.X.size + data.y.size
         group.append(data)
@@ -163,8 +180,22 @@ def _stacked(group: list[Data]) -> Data:
     longest = group[0]
     X, y = (_aligned((len(group), *a.shape), a.dtype) for a in (longest.X, longest.y))
     is_weighted = any(data.weights is not None for data in group)
-    weights = _aligned(X.shape[:2], X.dtype if is_weighted else np.dtype(bool))
+    is_own = any(np.ndim(data.row_weights(np)) == 2 for data in group)
+    weights = _aligned(
+        y.shape if is_own else X.shape[:2], X.dtype if is_weighted else np.dtype(bool)
+    )
     for i, data in enumerate(group):
         own, rows = data.row_weights(np), slice(len(data.X))
-        X[i, rows], y[i, rows], weights[i, rows] = data.X, data.y, 1 if own is None else own
-    return Data(X, y, weights, None) if is_weighted else Data(X, y, None, weights)
+        X[i, rows], y[i, rows], weights[i, rows].T[:] = data.X, data.y, 1 if own is None else own.T
+    digits = None
+    if any(data.digits for data in group):
+        plain = tuple(
+            Digits(
+                Double(*np.zeros((2, a[0, :1].size))), np.full(a[0, :1].size, np.finfo(float).eps)
+            )
+            for a in (X, y)
+        )
+        digits = jax.tree.map(
+            lambda *leaves: np.stack(leaves), *(data.digits or plain for data in group)
+        )
+    return Data(X, y, *((weights, None) if is_weighted else (None, weights)), digits)

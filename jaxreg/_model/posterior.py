@@ -3,51 +3,41 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._arithmetic.double import Double
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT, as_point, squared_distance
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._distributions.univariate import as_tail, evaluate
 from jaxreg._inputs.arrays import as_parameters, same_rank
-from jaxreg._jax.records import is_concrete, record, show, static
-from jaxreg._least_squares.projection import Plane
-from jaxreg._model.moments import Moments
+from jaxreg._inputs.data import Labels
+from jaxreg._inputs.digits import Digits
+from jaxreg._inputs.names import coefficient_names
+from jaxreg._jax.records import is_concrete, record, replace, shared, show, static
+from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.solve import solve
+from jaxreg._least_squares.status import Status
+from jaxreg._least_squares.sums import Sums
+from jaxreg._model.batch import Named, batched, compiled, member
+from jaxreg._model.moments import Moments, as_moments
 from jaxreg._model.priors import Prior, Reference
-from jaxreg._model.status import Status
+from jaxreg._model.reduction import posed
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 
 @record
-class Basis:
-    """Coordinates in which the coefficients are uncorrelated. It stays finite if the fit fails.
-
-    The regression function at `x` has `x'Vx = level_root² + |root (x - centre)|²`. Without an
-    intercept `centre`, `level`, `level_root` and `lever` are zero.
-    """
-
-    centre: Double
-    level: Float[Array, ""]  # the regression function at the centre
-    level_root: Float[Array, ""]
-    root: Float[Array, "p p"]  # lower triangular
-    lever: Float[Array, " p"]  # -root @ centre, without its cancellation
-    effects: Float[Array, " p"]  # the slopes in these coordinates
-    df: Float[Array, ""]
-
-
-@record
-class Posterior:
+class Posterior(Named):
     """The normal-gamma posterior of the coefficients `β` and the error precision `ϕ = 1/σ²`.
 
     A batch of posteriors has leading axes on every field, and every method takes it as it is.
+    `len(posts)` counts its members, and `posts[i]` picks some, as from an array.
     """
 
     coef: Float[Array, " k"]
@@ -62,9 +52,23 @@ class Posterior:
     status: Int[Array, ""]
     """A `Status` code."""
     moments: Moments
-    prior: Prior
-    _basis: Basis
+    prior: Prior = shared()
+    _columns: Bool[Array, " p"] | None = shared()
+    _factor: Factor
+    _df: Float[Array, ""] = shared()  # which stays positive if the fit fails
     intercept: bool = static()
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """Of the coefficients, if `X` had column names."""
+        names = self.moments._names
+        return names and (("Intercept", *names) if self.intercept else names)
+
+    @property
+    def columns(self) -> Bool[Array, " p"]:
+        """Which columns of `X` are in the model."""
+        flags = True if self._columns is None else self._columns
+        return jnp.broadcast_to(flags, (*self._batch, self._p))
 
     @property
     def ok(self) -> Bool[Array, ""]:
@@ -79,11 +83,16 @@ class Posterior:
     @property
     def p_values(self) -> Float[Array, " k"]:
         """For each coefficient, the mass with less density than at zero: `2 P(T > |t|)`."""
-        return _p_values(self._basis.df, self.coef, self.se)
+        return _p_values(self._df, self.coef, self.se)
+
+    @property
+    def log_p_values(self) -> Float[Array, " k"]:
+        """Their logs, which keep their digits where a p-value would round to 0."""
+        return _log_p_values(self._df, self.coef, self.se)
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
         """`(lower, upper)` for each coefficient: equal-tailed and of highest density at once."""
-        return _interval(self._basis.df, self.coef, self.se, as_tail(as_scalar_level(level)))
+        return _interval(self._df, self.coef, self.se, as_tail(as_scalar_level(level)))
 
     @property
     def beta(self) -> MultivariateT:
@@ -93,21 +102,37 @@ class Posterior:
     @property
     def phi(self) -> Gamma:
         """The error precision: `Gamma(df / 2, RSS / 2)`."""
-        return Gamma._of(**_gamma_parameters(self._basis.df, self.s))
+        return Gamma._of(**_gamma_parameters(self._df, self.s))
 
     @property
     def sigma2(self) -> InverseGamma:
         """The error variance."""
-        return InverseGamma._of(**_gamma_parameters(self._basis.df, self.s))
+        return InverseGamma._of(**_gamma_parameters(self._df, self.s))
 
     @property
     def sigma(self) -> RootInverseGamma:
         """The error's standard deviation."""
-        return RootInverseGamma._of(concentration=self._basis.df / 2, scale=self.s)
+        return RootInverseGamma._of(
+            concentration=jnp.broadcast_to(self._df / 2, self._batch), scale=self.s
+        )
 
     def log_prob(self, beta: ArrayLike, phi: ArrayLike) -> Float[Array, "..."]:
         """The joint log density. `beta` is `(..., k)`; leading axes broadcast as in draws."""
-        return _log_prob(self, as_point(beta, self._k, "beta"), *as_parameters(phi=phi))
+        return _log_prob(
+            self, as_point(beta, n_coefficients(self), "beta"), *as_parameters(phi=phi)
+        )
+
+    def __len__(self) -> int:
+        if not self._batch:
+            raise TypeError("This is one fit, not a batch, so it has no length.")
+        return self._batch[0]
+
+    def __getitem__(self, index: Any) -> Posterior:
+        """Members of a batch: by position, slice or mask, or by the name of a response."""
+        return member(self, index)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         return show(self, "coef", "se", "s", "df", "_status_")
@@ -120,22 +145,26 @@ class Posterior:
         return " + ".join(f"{count} {Status(code).name}" for code, count in sorted(counts.items()))
 
     @property
-    def _k(self) -> int:
-        return self.coef.shape[-1]
-
-    @property
     def _p(self) -> int:
-        return self._k - self.intercept
+        return self.coef.shape[-1] - self.intercept
 
     @property
-    def _has_estimates(self) -> Bool[Array, ""]:
-        return self.ok | (self.status == Status.EXACT_FIT)
+    def _batch(self) -> tuple[int, ...]:
+        return np.shape(self.status)
+
+    @property
+    def _labels(self) -> Labels:
+        return self.moments._labels
+
+    def _labelled(self, labels: Labels) -> Posterior:
+        return replace(self, moments=self.moments._labelled(labels))
 
 
 def as_posterior(value: Any) -> Posterior:
     if not isinstance(value, Posterior):
         hint = " Pass its .posterior." if hasattr(value, "posterior") else ""
         raise TypeError(f"Expected the result of jaxreg.fit. Got {type(value).__name__}.{hint}")
+    as_moments(value.moments, "post.moments")
     return value
 
 
@@ -144,8 +173,7 @@ def as_single(value: Any, what: str) -> Posterior:
     post = as_posterior(value)
     if not is_concrete(post) or post.status.ndim:
         raise ValueError(
-            f"{what} takes one fit, outside jit, vmap and grad. "
-            "Member i of a batch is jax.tree.map(lambda leaf: leaf[i], post)."
+            f"{what} takes one fit, outside jit, vmap and grad. Member i of a batch is posts[i]."
         )
     return post
 
@@ -162,11 +190,85 @@ def as_reference(value: Any, what: str) -> Posterior:
     return post
 
 
+def n_predictors(post: Posterior) -> int:
+    return post._p
+
+
+def n_coefficients(post: Posterior) -> int:
+    return post.coef.shape[-1]
+
+
+def n_slopes_in(post: Posterior) -> Array | int:
+    return post._p if post._columns is None else post._columns.sum(-1, post.s.dtype)
+
+
+def labels_of(post: Posterior) -> Labels:
+    return post._labels
+
+
+def names_of(post: Posterior, names: Any = None) -> list[str]:
+    """Of the coefficients: those given, or else the fit's own, or else x1, x2 and so on."""
+    return coefficient_names(
+        post._labels.predictors if names is None else names, post._p, post.intercept
+    )
+
+
+def status_counts(post: Posterior) -> str:
+    return post._status_
+
+
+def has_estimates(post: Posterior) -> Bool[Array, ""]:
+    return post.ok | (post.status == Status.EXACT_FIT)
+
+
+def df_of(post: Posterior) -> Array:
+    """A stand-in where the fit has failed."""
+    return post._df
+
+
+def sums_of(post: Posterior) -> Sums:
+    """Of the data alone."""
+    return post.moments._sums
+
+
+def log_weights_of(post: Posterior) -> Array:
+    return post.moments._log_weights.value
+
+
+def factor_of(
+    post: Posterior, x_digits: Digits | None = None, y_digits: Digits | None = None
+) -> Factor:
+    """It is finite even if the fit has failed. With `digits`, it is for rows shifted by them."""
+    factor, dtype = post._factor, post.s.dtype
+    if x_digits is not None:
+        factor = replace(
+            factor, centre=factor.centre - x_digits.origin.map(lambda a: a.astype(dtype))
+        )
+    if y_digits is not None:
+        factor = replace(
+            factor, level=factor.level - y_digits.origin[0].map(lambda a: a.astype(dtype))
+        )
+    return factor
+
+
+def only_columns(post: Posterior, X: Float[Array, "r p"]) -> Float[Array, "r p"]:
+    """A column that is out may hold NaN."""
+    return X if post._columns is None else jnp.where(post._columns[None], X, 0)
+
+
+def refactored(post: Posterior, order: list[int]) -> Factor:
+    """Of one least-squares fit, with its predictors in another order."""
+    sums, columns = sums_of(post).select(order), post._columns
+    columns = None if columns is None else columns[np.array(order)]
+    solution = solve(posed(sums, post.moments._count, post.intercept, columns, True))
+    return solution.factor.in_data_units(sums)
+
+
 def without_nan(post: Posterior) -> Posterior:
     """Stand-ins for a failed member's results, so that shared gradients stay finite."""
-    usable = post._has_estimates
+    usable = has_estimates(post)
     coef, s = jnp.where(usable[..., None], post.coef, 0), jnp.where(usable, post.s, 1)
-    return dataclasses.replace(post, coef=coef, s=s)
+    return replace(post, coef=coef, s=s)
 
 
 def standard_effects(post: Posterior, effects: Array) -> Array:
@@ -181,18 +283,13 @@ def as_scalar_level(level: ArrayLike) -> Any:
     return level
 
 
-def plane(post: Posterior) -> Plane:
-    return Plane(post._basis.centre, post.coef[post.intercept :], post._basis.root)
-
-
-def unit_factor(post: Posterior) -> Float[Array, "*batch k k"]:
+def unit_factor(post: Posterior) -> Float[Array, "k k"]:
     """The upper triangular `F` with `V = F F'`."""
-    basis = post._basis
+    factor = post._factor
     if not post.intercept:
-        return basis.root.mT
-    first = jnp.concatenate([basis.level_root[..., None], basis.lever], axis=-1)
-    rest = jnp.concatenate([jnp.zeros_like(basis.lever)[..., None], basis.root.mT], axis=-1)
-    return jnp.concatenate([first[..., None, :], rest], axis=-2)
+        return factor.inverse.T
+    first = jnp.append(jnp.sqrt(factor.level_variance), factor.origin)
+    return jnp.concatenate([first[None], jnp.pad(factor.inverse.T, ((0, 0), (1, 0)))])
 
 
 def _marginals(df: Array, coef: Array, se: Array) -> StudentT:
@@ -210,29 +307,34 @@ def _p_values(df: Array, coef: Array, se: Array) -> Array:
 
 
 @jax.jit
+def _log_p_values(df: Array, coef: Array, se: Array) -> Array:
+    return jnp.minimum(math.log(2) + _marginals(df, jnp.abs(coef), se).log_cdf(0.0), 0)
+
+
+@jax.jit
 def _interval(df: Array, coef: Array, se: Array, tail: Array) -> tuple[Array, Array]:
     return evaluate(_marginals(df, coef, se), "_interval", tail)
 
 
-@jax.jit
+@batched
 def _beta(post: Posterior) -> MultivariateT:
-    return MultivariateT._of(post._basis.df, post.coef, post.s[..., None, None] * unit_factor(post))
+    return MultivariateT._of(post._df, post.coef, post.s * unit_factor(post))
 
 
 @jax.jit
 def _gamma_parameters(df: Array, s: Array) -> dict[str, Array]:
-    return {"concentration": df / 2, "rate": df / 2 * s**2}
+    return {"concentration": jnp.broadcast_to(df / 2, s.shape), "rate": df / 2 * s**2}
 
 
-@jax.jit
+@compiled
 def _log_prob(post: Posterior, beta: Array, phi: Array) -> Array:
     """`p(ϕ) p(β | ϕ)`, where the second is normal."""
-    square, volume, valid = squared_distance(post.beta, beta)
-    square, volume, valid, phi, s = same_rank(
-        square, volume, valid, phi.astype(square.dtype), post.s
+    square, volume, k, valid = squared_distance(post.beta, beta)
+    square, volume, k, valid, phi, s = same_rank(
+        square, volume, k, valid, phi.astype(square.dtype), post.s
     )
     inside = (phi > 0) & (phi < jnp.inf)
     relative = jnp.where(valid & inside, phi * jnp.where(valid, s, 1) ** 2, 1)
-    normal = post._k / 2 * jnp.log(relative / (2 * np.pi)) - volume - relative * square / 2
+    normal = k / 2 * jnp.log(relative / (2 * np.pi)) - volume - relative * square / 2
     joint = jnp.where(inside | jnp.isnan(phi), post.phi.log_prob(phi) + normal, -jnp.inf)
     return jnp.where(valid, joint, jnp.nan)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,10 +14,10 @@ from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
 from jaxreg._arithmetic.triangular import checked_cholesky
 from jaxreg._inputs.arrays import as_parameters, known, require
-from jaxreg._jax.records import choose, is_traced, record, unchecked
-from jaxreg._least_squares.factor import Factor
-from jaxreg._least_squares.sums import Sums, combine, outer, unit_for
-from jaxreg._special.stirling import log_gamma_ratio
+from jaxreg._jax.records import choose, is_traced, record, replace, unchecked
+from jaxreg._least_squares.factor import Factor, identity_like
+from jaxreg._least_squares.sums import Columns, Sums, diagonal, unit_for
+from jaxreg._special.stirling import log_gamma_ratio, stirling_error
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -30,8 +29,9 @@ class Marginal(NamedTuple):
     n: Array
     df: Array
     s: Array
-    p: int
-    k: int
+    slopes: Array | int  # how many are in
+    columns: Array
+    intercept: bool
     root_rss: Array
     log_root: Array  # log det(V) / 2
     log_level_root: Array  # the intercept's part of it
@@ -44,13 +44,13 @@ class Prior:
         """In the data's type and safe to compute with, and whether it was valid."""
         return self, True
 
-    def _df(self, count: Double, k: int, intercept: bool) -> tuple[Array, Array | bool]:
-        """The posterior's degrees of freedom, and whether there are enough rows."""
-        df = (count - jnp.full_like(count.high, k)).value
-        return df, df > 0
+    def _df(self, count: Double, slopes: Array | int, intercept: bool) -> Array:
+        """The posterior's degrees of freedom. There are too few rows unless they are positive."""
+        return (count - jnp.full_like(count.high, slopes + int(intercept))).value
 
-    def _with_sums(self, sums: Sums, intercept: bool) -> Sums:
-        return sums
+    def _as_rows(self, p: int, intercept: bool, columns: Array | None) -> Sums | None:
+        """The sums of any imaginary rows that would have led from a flat prior to this one."""
+        return None
 
     def _with_factor(self, factor: Factor, sums: Sums, intercept: bool) -> Factor:
         return factor
@@ -58,12 +58,9 @@ class Prior:
     def _log_marginal(self, fit: Marginal) -> Array:
         """Apart from the weights' own term."""
         half = fit.df / 2
-        return (
-            lax.lgamma(half)
-            - half * jnp.log(math.pi * fit.df)
-            - fit.df * jnp.log(fit.s)
-            + fit.log_root
-        )
+        # By Stirling's series, since lgamma(half) and half * log(df) would cancel.
+        constant = stirling_error(half) - jnp.log(half / (2 * math.pi)) / 2
+        return constant + fit.log_root - fit.df * jnp.log(math.sqrt(2 * math.pi * math.e) * fit.s)
 
 
 @record
@@ -94,16 +91,16 @@ class GPrior(Prior):
         valid = _is_positive(self.g)
         return unchecked(GPrior, g=jnp.where(valid, self.g, 1).astype(dtype)), valid
 
-    def _df(self, count: Double, k: int, intercept: bool) -> tuple[Array, Array]:
-        df = (count - jnp.full_like(count.high, intercept)).value
-        return df, df > 0
+    def _df(self, count: Double, slopes: Array | int, intercept: bool) -> Array:
+        return super()._df(count, 0, intercept)
 
     def _with_factor(self, factor: Factor, sums: Sums, intercept: bool) -> Factor:
         kept, lost = self.g / (1 + self.g), 1 / (1 + self.g)
-        level = sums.mean.value[-1] / sums.unit[-1] if intercept else 0
-        return Factor(
-            root=factor.root * jnp.sqrt(kept),
-            lever=factor.lever * jnp.sqrt(kept),
+        level = factor.level.value / sums.y.unit[0]
+        return replace(
+            factor,
+            inverse=factor.inverse * jnp.sqrt(kept),
+            origin=factor.origin * jnp.sqrt(kept),
             slopes=factor.slopes * kept,
             intercept=factor.intercept * kept + level * lost,
             effects=factor.effects * jnp.sqrt(kept),
@@ -112,7 +109,7 @@ class GPrior(Prior):
 
     def _log_marginal(self, fit: Marginal) -> Array:
         cancelled = fit._replace(log_root=fit.log_level_root)  # the prior has the design's shape
-        return super()._log_marginal(cancelled) - fit.p / 2 * jnp.log1p(self.g)
+        return super()._log_marginal(cancelled) - fit.slopes / 2 * jnp.log1p(self.g)
 
 
 @record
@@ -162,22 +159,23 @@ class Conjugate(Prior):
             vars(ones).update(precision=jnp.eye(k, dtype=dtype))
         return choose(valid, given, ones), valid
 
-    def _df(self, count: Double, k: int, intercept: bool) -> tuple[Array, bool]:
-        return (count + self.df).value, True
-
-    def _with_sums(self, sums: Sums, intercept: bool) -> Sums:
-        return combine(sums, self._as_rows(len(sums.unit) - 1, intercept))
+    def _df(self, count: Double, slopes: Array | int, intercept: bool) -> Array:
+        return (count + self.df).value
 
     def _with_factor(self, factor: Factor, sums: Sums, intercept: bool) -> Factor:
-        own = self.df * (self.s / sums.unit[-1]) ** 2
-        return dataclasses.replace(factor, rss=jnp.maximum(factor.rss, 0) + own)
+        own = self.df * (self.s / sums.y.unit[0]) ** 2
+        return replace(factor, rss=jnp.maximum(factor.rss, 0) + own)
 
     def _log_marginal(self, fit: Marginal) -> Array:
         """The T density of `y`, in a form that does not cancel when the prior's `df` is large."""
+        is_in = jnp.pad(fit.columns, (int(fit.intercept), 0), constant_values=True)
         if self.precision.ndim == 2:
-            half_log_det = jnp.log(jnp.diagonal(jnp.linalg.cholesky(self.precision))).sum()
+            matrix = jnp.where(
+                is_in[:, None] & is_in[None], self.precision, identity_like(self.precision)
+            )
+            half_log_det = jnp.log(jnp.diagonal(jnp.linalg.cholesky(matrix))).sum()
         else:
-            half_log_det = jnp.log(jnp.broadcast_to(self.precision, (fit.k,))).sum() / 2
+            half_log_det = jnp.where(is_in, jnp.log(self.precision), 0).sum() / 2
         n = fit.n
         constant = log_gamma_ratio(self.df / 2, n / 2) - n * jnp.log(
             math.sqrt(2 * math.pi) * self.s
@@ -185,8 +183,7 @@ class Conjugate(Prior):
         misfit = jnp.log1p((fit.root_rss / self.s) ** 2 / self.df)
         return constant - fit.df / 2 * misfit + fit.log_root + half_log_det
 
-    def _as_rows(self, p: int, intercept: bool) -> Sums:
-        """The sums of imaginary rows that would have led from a flat prior to this one on `β`."""
+    def _as_rows(self, p: int, intercept: bool, columns: Array | None) -> Sums:
         k = p + intercept
         mean = jnp.broadcast_to(self.mean, (k,))
         if self.precision.ndim == 2:
@@ -195,21 +192,31 @@ class Conjugate(Prior):
             matrix = jnp.diag(jnp.broadcast_to(self.precision, (k,)))
         if not intercept:
             mean, matrix = jnp.pad(mean, (1, 0)), jnp.pad(matrix, (1, 0))
-        weight, totals = Double.of(matrix[0, :1]), Double.of(matrix[0, 1:])
-        centre = totals / weight if intercept else totals
-        unit = unit_for(jnp.sqrt(jnp.diagonal(matrix)[1:]))
-        response_unit = unit_for(self.s + total(jnp.abs(mean[1:]) * unit))
-        slopes = mean[1:] * unit / response_unit
-        design = Double.of(matrix[1:, 1:]) - outer(totals, centre, p)
-        design = design.map(lambda word: word / unit[:, None] / unit[None, :])
-        cross = (design * slopes[None, :]).sum(-1)
-        own = (cross * slopes).sum(-1)
-        return Sums(
-            weight[0],
-            jax.tree.map(jnp.append, centre, (centre * mean[1:]).sum(-1) + mean[0]),
-            jax.tree.map(_bordered, design, cross, own),
-            jnp.append(unit, response_unit),
+        if columns is not None:
+            is_in = jnp.pad(columns, (1, 0), constant_values=True)
+            mean, matrix = (
+                jnp.where(is_in, mean, 0),
+                jnp.where(is_in[:, None] & is_in[None], matrix, 0),
+            )
+        weight, totals = Double.of(matrix[0, 0]), Double.of(matrix[0, 1:])
+        centre = totals / weight[None] if intercept else totals
+        unit = unit_for(jnp.sqrt(lax.stop_gradient(jnp.diagonal(matrix)[1:])))
+        y_unit = unit_for(self.s + total(jnp.abs(mean[1:]) * unit))[None]
+        slopes = mean[1:] * unit / y_unit
+        xx = Double.of(matrix[1:, 1:]) - totals[:, None] * centre[None]
+        xx = xx.map(lambda word: word / unit[:, None] / unit[None, :])
+        xy = total(xx * slopes[None, :])
+        yy, level = total(xy * slopes)[None], (total(centre * mean[1:]) + mean[0])[None]
+        # Imaginary rows were never rounded.
+        x, y = (
+            replace(
+                Columns.of(*parts, weight),
+                magnitude=jnp.zeros_like(parts[1]),
+                ties=jnp.zeros_like(parts[1]),
+            )
+            for parts in ((centre, unit, diagonal(xx.high)), (level, y_unit, yy.high))
         )
+        return Sums.of(weight, x, xx, y, xy, yy)
 
 
 def as_prior(prior: Any) -> Prior:
@@ -219,10 +226,6 @@ def as_prior(prior: Any) -> Prior:
             f"jaxreg.Conjugate(mean=, precision=, df=, s=). Got {prior!r}."
         )
     return prior
-
-
-def _bordered(design: Array, cross: Array, own: Array) -> Array:
-    return jnp.block([[design, cross[:, None]], [cross[None], own[None, None]]])
 
 
 def _is_definite(matrix: Array) -> Array:

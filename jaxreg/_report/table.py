@@ -27,6 +27,9 @@ class Table:
     digits: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Significant digits, for a column or each of its rows, where not 4. -1: one decimal."""
 
+    tails: Sequence[str] = ()
+    """The columns that hold tail areas, which are never exactly 0."""
+
     def __getitem__(self, column: str) -> np.ndarray:
         if column not in self.columns:
             raise KeyError(f"There is no column {column!r}. There are {list(self.columns)}.")
@@ -68,6 +71,9 @@ class Table:
             values = self[name]
             digits = np.broadcast_to(self.digits.get(name, 4), len(values))[:MOST_ROWS_SHOWN]
             shown = map(number, values[:MOST_ROWS_SHOWN].tolist(), digits.tolist())
+            shown = (
+                map(tail_area, values[:MOST_ROWS_SHOWN].tolist()) if name in self.tails else shown
+            )
             cells.append(([_printable(text) for text in (name, *shown)], values.dtype.kind in "UO"))
         return cells
 
@@ -130,6 +136,10 @@ def number(value: Any, digits: int = 4) -> str:
     if 10 ** (digits - 1) <= abs(value) < 1e9 or (value.is_integer() and abs(value) < 1e9):
         return f"{value:.0f}"
     return f"{value:#.{digits}g}".replace(".e", "e")
+
+
+def tail_area(value: float, digits: int = 3) -> str:
+    return "<1e-300" if value < 1e-300 else number(value, digits)
 
 
 def _printable(text: str) -> str:

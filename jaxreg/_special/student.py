@@ -26,7 +26,7 @@ def log_density(t: Array, df: Array) -> Array:
     return log_constant(df, 1) - (df + 1) / 2 * (jnp.log1p(square) + excess)
 
 
-def log_constant(df: Array, dimension: int) -> Array:
+def log_constant(df: Array, dimension: Array | int) -> Array:
     """The log density of a spherical T at its centre."""
     return log_gamma_ratio(df / 2, dimension / 2) - dimension / 2 * math.log(2 * math.pi)
 

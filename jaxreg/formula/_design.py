@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from jaxreg._inputs.arrays import as_numbers
 from jaxreg._inputs.data import MAX_PREDICTORS
+from jaxreg._inputs.digits import eps_of
 from jaxreg._report.table import listing
 from jaxreg.formula._frames import Kind, as_column, convert, kind_of, names_of, pd, select
 from jaxreg.formula._parsing import advice_for, as_python_reads, formulaic, parse, variables
@@ -25,6 +25,7 @@ class Design:
     X: np.ndarray
     y: np.ndarray
     weights: np.ndarray | None
+    eps: tuple[np.ndarray, np.ndarray]  # of the columns of X and of y, where they came narrow
     rows: Any  # the frame's own labels
     dropped: int
     columns: Any  # as the formula saw them
@@ -105,20 +106,7 @@ class Design:
         return []
 
     def _evaluate(self, table: Any, labels: Any) -> np.ndarray:
-        matrix, has_other_levels = _materialise(self.spec, table, labels, context=self.context)
-        if not has_other_levels:
-            return np.asarray(matrix, float)
-        for factor, (_, state) in self.spec.encoder_state.items():
-            if "categories" in state:
-                encoded = _alone(factor, table, self.context).model_spec
-                found = encoded.encoder_state[factor][1]["categories"]
-                if unseen := [level for level in found if level not in state["categories"]]:
-                    known = listing(list(map(repr, state["categories"])), most=10)
-                    raise ValueError(
-                        f"{factor!r} has {listing(list(map(repr, unseen)), 'level')}, "
-                        f"which the fit did not see. It knows {known}."
-                    )
-        return np.asarray(matrix, float)
+        return np.asarray(_materialise(self.spec, table, labels, self.context), float)
 
 
 def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) -> Design:
@@ -159,11 +147,9 @@ def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) ->
                 f"{MAX_PREDICTORS:,} coefficients. Leave it out if it only identifies rows."
             )
     _check_context(formula, context, available)
-    (left, right), has_other_levels = _materialise(
-        parsed, columns, table.index, context=context, output="numpy", na_action="raise"
+    left, right = _materialise(
+        parsed, columns, table.index, context, output="numpy", na_action="raise"
     )
-    if has_other_levels:
-        raise ValueError("A factor has levels that its levels= leaves out. Drop those rows first.")
     if left.shape[1] != 1 or left.model_spec.factor_contrasts:
         raise ValueError(f"The response, {parsed.lhs}, must be one column of numbers.")
     y, matrix, spec = np.asarray(left, float), np.asarray(right, float), right.model_spec
@@ -175,6 +161,10 @@ def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) ->
         X=matrix[:, _has_intercept(spec) :],
         y=y[:, 0],
         weights=w,
+        eps=(
+            _inherited_eps(spec, matrix, table, context)[_has_intercept(spec) :],
+            _inherited_eps(left.model_spec, y, table, context),
+        ),
         rows=table.index,
         dropped=int((~complete).sum()),
         columns=columns,
@@ -200,6 +190,28 @@ def row_values(values: Any, table: Any, name: str) -> np.ndarray:
     return numbers
 
 
+def _inherited_eps(
+    spec: Any, matrix: np.ndarray, table: Any, context: Mapping[str, Any]
+) -> np.ndarray:
+    """A term keeps the rounding of its columns beside their spread, even if it centres them."""
+
+    def size_over_spread(values: np.ndarray) -> np.ndarray:
+        spread = values.std(0)
+        return np.hypot(values.mean(0) / np.where(spread > 0, spread, np.inf), 1)
+
+    own, eps = dict(zip(table, eps_of(table, table), strict=True)), np.zeros(matrix.shape[1])
+    if not any(own.values()):
+        return eps
+    for term, at in spec.term_indices.items():
+        for name, as_levels in variables([term], set(table), context).items():
+            if own[name] and not as_levels:
+                kept = size_over_spread(table[name].to_numpy(float)) / size_over_spread(
+                    matrix[:, at]
+                )
+                eps[at] = np.maximum(eps[at], own[name] * np.maximum(kept, 1))
+    return eps
+
+
 def _has_intercept(spec: Any) -> bool:
     return any(term.degree == 0 for term in spec.terms)
 
@@ -213,23 +225,47 @@ def _check_context(formula: str, context: Mapping[str, Any], columns: set[str]) 
             )
 
 
-def _materialise(spec: Any, table: Any, labels: Any, **options: Any) -> tuple[Any, bool]:
-    """And whether formulaic took an unknown level for the baseline, of which it only warns."""
-    with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
-        warnings.simplefilter("always")
-        try:
-            matrix = spec.get_model_matrix(table, **options)
-        except formulaic.errors.FactorEvaluationError as error:
-            raise type(error)(f"{error}{advice_for(str(error))}") from None
-        except ValueError as error:
-            if factor := re.search(r"nulls in `(.*)`: `.* contains null values", str(error)):
-                defined = _alone(factor[1], table, options["context"]).index
-                rows = listing(labels.delete(defined).tolist(), "row")
-                raise ValueError(
-                    f"{factor[1]!r} is undefined in {rows}. Mend or drop those rows."
-                ) from None
-            raise
-    return matrix, any(w.category is formulaic.errors.DataMismatchWarning for w in caught)
+class _Materializer(formulaic.materializers.PandasMaterializer):  # type: ignore[name-defined]
+    """formulaic takes an unknown level for the baseline and only warns, which threads can miss."""
+
+    def _encode_evaled_factor(self, factor: Any, spec: Any, *rest: Any, **options: Any) -> Any:
+        is_known = self._check_levels(factor, spec, "which the fit did not see")
+        encoded = super()._encode_evaled_factor(factor, spec, *rest, **options)
+        if not is_known:
+            self._check_levels(factor, spec, "which its levels= leaves out")
+        return encoded
+
+    @staticmethod
+    def _check_levels(factor: Any, spec: Any, fault: str) -> bool:
+        levels = spec.encoder_state.get(factor.expr, (None, {}))[1].get("categories")
+        if levels is None:
+            return False
+        known, found = set(levels), pd.Series(factor.values.__wrapped__).dropna().unique().tolist()
+        if unseen := [repr(level) for level in found if level not in known]:
+            raise ValueError(
+                f"{factor.expr!r} has {listing(unseen, 'level')}, {fault}. It knows "
+                f"{listing(list(map(repr, levels)), most=10)}. Drop those rows, or recode them."
+            )
+        return True
+
+
+def _materialise(
+    spec: Any, table: Any, labels: Any, context: Mapping[str, Any], **options: Any
+) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            return _Materializer(table, context=context).get_model_matrix(spec, **options)
+    except formulaic.errors.FactorEvaluationError as error:
+        raise type(error)(f"{error}{advice_for(str(error))}") from None
+    except ValueError as error:
+        if factor := re.search(r"nulls in `(.*)`: `.* contains null values", str(error)):
+            with np.errstate(all="ignore"):
+                defined = _alone(factor[1], table, context).index
+            rows = listing(labels.delete(defined).tolist(), "row")
+            raise ValueError(
+                f"{factor[1]!r} is undefined in {rows}. Mend or drop those rows."
+            ) from None
+        raise
 
 
 def _converted(table: Any, kinds: Mapping[str, Kind]) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import null_space
 
 import jaxreg
-from jaxreg._inputs.data import as_data
+from jaxreg._inputs.data import Labels, as_given
 from jaxreg._model.fit import REFERENCE, fit_or_raise
 from jaxreg._model.posterior import Posterior, as_reference
 from jaxreg._model.priors import Prior, as_prior
@@ -156,9 +156,11 @@ def fit(
     ['Intercept', 'site[T.b]'] [2. 4.]
     """
     design = build(formula, frame, weights, dict(context or {}))
-    data = as_data(design.X, design.y, design.weights)
-    names = design.spec.column_names[design.intercept :]
-    return Fit(formula, fit_or_raise(data, as_prior(prior), design.intercept, names), design)
+    names = tuple(design.spec.column_names[design.intercept :])
+    given = as_given(design.X, design.y, design.weights)._replace(
+        eps=design.eps, labels=Labels(names or None)
+    )
+    return Fit(formula, fit_or_raise(given, as_prior(prior), design.intercept), design)
 
 
 def compare(first: Fit, second: Fit) -> FTest:

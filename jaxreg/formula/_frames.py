@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxreg._inputs.data import column_names
+from jaxreg._inputs.frames import column_names
 from jaxreg._optional import optional
 
 pd = optional("pandas", "formula")

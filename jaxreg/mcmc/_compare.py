@@ -16,9 +16,9 @@ from scipy.linalg import solve_triangular
 from jaxreg._distributions.gamma import Gamma
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
-from jaxreg._inputs.data import coefficient_names
+from jaxreg._inputs.digits import on_host
 from jaxreg._model.diagnosis import raise_unless_ok
-from jaxreg._model.posterior import Posterior, as_single
+from jaxreg._model.posterior import Posterior, as_single, factor_of, n_coefficients, names_of
 from jaxreg._report.table import Table, Tabular, listing, long_form
 from jaxreg.mcmc._draws import as_chains
 
@@ -118,8 +118,10 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
     'agree'
     """
     raise_unless_ok(as_single(post, "compare"))
-    labels = coefficient_names(names, post._p, post.intercept)
-    chains = as_chains(draws, post._k)
+    if not np.all(post.columns):
+        raise ValueError("compare needs a fit of all its columns. Fit X[:, post.columns] instead.")
+    labels = names_of(post, names)
+    chains = as_chains(draws, n_coefficients(post))
     values, quantiles, slack = _quantities(post, chains["beta"], chains["phi"])
     sampled = np.quantile(values, LEVELS, axis=(0, 1)).T
     r_hat, ess = _mixing(values)
@@ -139,19 +141,19 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
 
 def _quantities(post: Posterior, beta: np.ndarray, phi: np.ndarray) -> tuple[np.ndarray, ...]:
     """Their draws, their analytic quantiles, and the rounding of those in the posterior's type."""
-    df, k = post.df, post._k
+    df, k = post.df, n_coefficients(post)
     half_k: Any = k / 2
     laws = StudentT(df), Gamma(df / 2, df / 2), F(k, df), Gamma(half_k, half_k)
     levels: Any = LEVELS.tolist()  # a list follows the posterior's floating type
     t, gamma, f, chi = (np.array(law.quantile(levels), dtype=np.float64) for law in laws)
-    coef, se, s, basis = jax.tree.map(
-        lambda leaf: np.asarray(leaf, float), (post.coef, post.se, post.s, post._basis)
+    coef, se, s, factor = jax.tree.map(
+        lambda leaf: np.asarray(leaf, float), (post.coef, post.se, post.s, factor_of(post))
     )
     slopes = beta[..., post.intercept :].reshape(phi.size, -1)
-    square = (solve_triangular(basis.root.T, (slopes - coef[post.intercept :]).T) ** 2).sum(0)
+    square = (solve_triangular(factor.inverse.T, (slopes - coef[post.intercept :]).T) ** 2).sum(0)
     if post.intercept:
-        level = beta[..., 0].ravel() + slopes @ (basis.centre.high + basis.centre.low)
-        square += ((level - basis.level) / basis.level_root) ** 2
+        level = beta[..., 0].ravel() + slopes @ on_host(factor.centre)
+        square += (level - on_host(factor.level)) ** 2 / factor.level_variance
     form = square.reshape(phi.shape) / k
     values = np.dstack([beta, phi, form / s**2, form * phi])
     quantiles = np.vstack([coef[:, None] + se[:, None] * t, gamma / s**2, f, chi])

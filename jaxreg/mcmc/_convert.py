@@ -16,7 +16,11 @@ from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
-from jaxreg._inputs.data import as_data, as_flag, coefficient_names, column_names
+from jaxreg._inference.predictive import Prediction
+from jaxreg._inputs.data import as_given
+from jaxreg._inputs.frames import column_names
+from jaxreg._inputs.names import coefficient_names
+from jaxreg._inputs.options import as_flag
 from jaxreg._model.fit import REFERENCE
 from jaxreg._optional import optional
 from jaxreg.mcmc._draws import as_chains
@@ -33,6 +37,8 @@ def to_numpyro(distribution: Any) -> dist.Distribution:
     1.5
     """
     match distribution:
+        case Prediction():
+            return _JointlyDrawn(distribution)
         case StudentT(df, loc, scale):
             return dist.StudentT(df, loc, scale)
         case Gamma(concentration, rate):
@@ -51,7 +57,7 @@ def to_numpyro(distribution: Any) -> dist.Distribution:
                 transforms.ExpTransform(),
             ]
             return dist.TransformedDistribution(dist.Beta(df1 / 2, df2 / 2), steps)
-        case MultivariateT(df, loc, factor):
+        case MultivariateT(df=df, loc=loc, factor=factor):
             root, regular = triangular_root(factor)
             lower = root.mT * jnp.sign(jnp.diagonal(root, axis1=-2, axis2=-1))[..., None, :]
             return dist.MultivariateStudentT(
@@ -60,6 +66,19 @@ def to_numpyro(distribution: Any) -> dist.Distribution:
     raise TypeError(
         f"Expected a jaxreg distribution, such as post.beta. Got {type(distribution).__name__}."
     )
+
+
+class _JointlyDrawn(dist.StudentT):
+    """Each row has its own density, and the rows of a draw share one `β` and one `σ`."""
+
+    pytree_data_fields = ("prediction",)
+
+    def __init__(self, prediction: Prediction):
+        self.prediction = prediction
+        super().__init__(prediction.df, prediction.loc, prediction.scale)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return self.prediction.sample(key, sample_shape)
 
 
 def to_arviz(
@@ -77,7 +96,7 @@ def to_arviz(
     Rows that are out are left out, and the coordinate `row` gives the positions of the rest.
     """
     arviz = optional("arviz", "arviz")
-    data = as_data(X, y, weights, mask)
+    data = as_given(X, y, weights, mask).rows
     problem = pose(data, REFERENCE, as_flag(intercept, "intercept"), np)
     labels = coefficient_names(
         column_names(X) if names is None else names, data.X.shape[1], intercept

@@ -15,9 +15,11 @@ from numpyro.infer.util import log_density
 from scipy.linalg import solve_triangular
 from tqdm import tqdm
 
-from jaxreg._inputs.data import as_count, as_data, as_flag, coefficient_names, column_names
+from jaxreg._inputs.data import as_given
+from jaxreg._inputs.options import as_count, as_flag
 from jaxreg._model.diagnosis import raise_unless_ok
 from jaxreg._model.fit import REFERENCE, fit_or_raise
+from jaxreg._model.posterior import names_of
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg.mcmc._compare import Report, compare
 from jaxreg.mcmc._model import Problem, pose, sites
@@ -56,11 +58,11 @@ def cross_check(
         as_count(warmup, "warmup"),
         as_count(draws, "draws"),
     )
-    data = as_data(X, y, weights, mask)
-    post = fit_or_raise(data, as_prior(prior), as_flag(intercept, "intercept"), column_names(X))
-    problem = pose(data, prior, intercept, np)
+    given = as_given(X, y, weights, mask)
+    post = fit_or_raise(given, as_prior(prior), as_flag(intercept, "intercept"))
+    problem = pose(given.rows, prior, intercept, np)
     raise_unless_ok(post)
-    labels = coefficient_names(column_names(X) if names is None else names, post._p, intercept)
+    labels = names_of(post, names)
     standard, to_original = _standardise(problem)
     standard = jax.tree.map(lambda leaf: jnp.asarray(leaf, post.s.dtype), standard)
 

@@ -14,7 +14,8 @@ from numpyro.distributions import constraints, transforms
 
 from jaxreg._arithmetic.reductions import matmul
 from jaxreg._arithmetic.triangular import times
-from jaxreg._inputs.data import Data, as_data, as_flag
+from jaxreg._inputs.data import Data, as_given
+from jaxreg._inputs.options import as_flag
 from jaxreg._model.fit import REFERENCE
 from jaxreg._model.priors import Conjugate, GPrior, Prior, as_prior
 
@@ -47,7 +48,8 @@ def model(
     It is written in the data's own coordinates, where NUTS fails on badly scaled designs.
     `cross_check` samples it in better ones.
     """
-    data = as_data(X, np.zeros(len(X), bool) if y is None else y, weights, mask)  # type: ignore[arg-type]
+    given = as_given(X, np.zeros(len(X), bool) if y is None else y, weights, mask)  # type: ignore[arg-type]
+    data = given.rounded(shift=False)
     problem = pose(data, as_prior(prior), as_flag(intercept, "intercept"), jnp)
     sites(problem._replace(y=None) if y is None else problem)
 
@@ -73,13 +75,13 @@ def pose(data: Data, prior: Prior, intercept: bool, xp: Any) -> Problem:
     if data.y.ndim != 1:
         raise ValueError(f"MCMC takes one response, of shape (n,). Got {data.y.shape}.")
     dtype, k = np.float64 if xp is np else data.X.dtype, data.X.shape[1] + intercept
-    given = data.row_weights()
+    given = data.row_weights(xp)
     weights = xp.ones(len(data.X), dtype) if given is None else xp.asarray(given, dtype)
     X = xp.asarray(data.X, dtype)
     X = xp.where((weights[:, None] != 0) | xp.isfinite(X), X, 0)
     y = xp.where(weights != 0, xp.asarray(data.y, dtype), 0)
     design = xp.column_stack([xp.ones_like(y), X]) if intercept else X
-    prior._for_model(k, data.X.dtype)
+    prior._for_model(k, jax.dtypes.canonicalize_dtype(dtype))
     prior = jax.tree.map(lambda leaf: xp.asarray(leaf, dtype), prior)
     rows, mean, gamma = design[:0], xp.zeros(k, dtype), None
     if isinstance(prior, GPrior):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg._inputs.data import as_indices, coefficient_names
+from jaxreg._inputs.options import as_indices
 from jaxreg._model.diagnosis import raise_unless_ok
-from jaxreg._model.posterior import Posterior, as_single
+from jaxreg._model.posterior import Posterior, as_single, names_of
 from jaxreg._optional import optional
 
 plt = optional("matplotlib.pyplot", "plot")
@@ -62,8 +62,7 @@ def guide(draw: Any, *position: Any, **options: Any) -> None:
 def named(fit: Any, names: Sequence[str] | None = None) -> tuple[Posterior, list[str]]:
     post = as_single(getattr(fit, "posterior", fit), "A plot")
     raise_unless_ok(post)
-    names = getattr(fit, "names", None) if names is None else names
-    return post, coefficient_names(names, post._p, post.intercept)
+    return post, names_of(post, names)
 
 
 def position(wanted: int | str, labels: Sequence[str]) -> int:

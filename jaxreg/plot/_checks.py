@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import jaxreg
-from jaxreg._inputs.data import coefficient_names
+from jaxreg._inputs.names import coefficient_names
 from jaxreg.plot._canvas import (
     BLUE,
     COLOURS,
@@ -95,7 +95,9 @@ def inclusion(average: Any, *, names: Sequence[str] | None = None, ax: Axes = No
     if np.ndim(average.status):
         raise ValueError("inclusion takes the average for one response.")
     chances = np.asarray(average.inclusion)
-    labels = coefficient_names(names, len(chances), average.intercept)[average.intercept :]
+    labels = coefficient_names(
+        average.names if names is None else names, len(chances), average.intercept
+    )[average.intercept :]
     order = np.argsort(-chances, kind="stable")
     ax = axes(ax, "posterior probability of inclusion", rows=len(order))
     ax.barh(range(len(order)), chances[order], height=0.6, color=BLUE)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import jaxreg
-from jaxreg._inputs.data import as_data
-from jaxreg._model.posterior import as_scalar_level
-from jaxreg._report.table import number
+from jaxreg._inputs.data import as_given
+from jaxreg._inputs.frames import column_names
+from jaxreg._model.posterior import as_scalar_level, labels_of, n_coefficients, n_predictors
+from jaxreg._report.table import tail_area
 from jaxreg.plot._canvas import (
     BLUE,
     ORANGE,
@@ -45,10 +47,12 @@ def line(fit: Any, x: Any = None, y: Any = None, *, level: float = 0.95, ax: Axe
             x, grid = ((days * 86_400e6).astype("datetime64[us]") for days in (x, grid))
         X = fit.design.encode({name: grid})
     else:
-        if post._p != 1 or x is None or y is None:
+        if n_predictors(post) != 1 or x is None or y is None:
             raise ValueError("line needs a fit of one predictor, and its data: line(post, x, y).")
-        name, response = getattr(x, "name", None) or "x", getattr(y, "name", None) or "y"
-        x, y = (np.ravel(array) for array in as_data(x, y)[:2])
+        given = as_given(x, y, like=labels_of(post))
+        name = (given.labels.predictors or labels_of(post).predictors or ["x"])[0]
+        response = (column_names(y) or ["y"])[0]
+        x, y = (np.ravel(array).astype(float) for array in given.rows[:2])
         X = grid = np.linspace(np.nanmin(x), np.nanmax(x), 200)
     ax, mean = axes(ax, name, response), jaxreg.predict_mean(post, X)
     for law, alpha, what in (
@@ -79,7 +83,7 @@ def forest(
 ) -> Axes:
     """Each slope, and the intercept if asked, with its 50% and `level` intervals."""
     post, labels = named(fit, names)
-    shown = slice(int(post.intercept and not intercept and post._p > 0), None)
+    shown = slice(int(post.intercept and not intercept and n_predictors(post) > 0), None)
     rows = np.arange(len(labels[shown]))
     ax = axes(ax, f"coefficient, with 50% and {percent(level)} intervals", rows=len(rows))
     for mass, width in ((level, 1.5), (0.5, 4)):
@@ -121,7 +125,7 @@ def density(
         lw=0,
         label=f"{percent(level)} interval",
     )
-    tails = f"p = {number(2 * float(law.sf(centre + gap)), 3)} for {value:g}"
+    tails = f"p = {tail_area(2 * math.exp(law.log_sf(centre + gap)))} for {value:g}"
     for side, label in ((-1, tails), (1, None)):
         ends = centre + side * min(gap, reach), centre + side * reach
         ax.fill_between(
@@ -146,7 +150,7 @@ def ellipse(
     """The joint HPD region of two coefficients, and the box of their separate intervals."""
     post, labels = named(fit, names)
     pair = [position(first, labels), position(second, labels)]
-    joint = jaxreg.contrast(post, np.eye(post._k)[pair])
+    joint = jaxreg.contrast(post, np.eye(n_coefficients(post))[pair])
     radius = np.sqrt(2 * jaxreg.F(2, post.df).quantile(as_scalar_level(level)).item())
     angle = np.linspace(0, 2 * np.pi, 200)
     root = np.linalg.qr(np.asarray(joint.factor).T, mode="r").T

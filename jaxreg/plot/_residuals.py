@@ -79,9 +79,9 @@ def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows:
         )
     reach = 1.2 * max(2.5, np.nanmax(np.abs(found.standardized)))
     ax.set(xlim=(0, 1.15 * np.nanmax(found.leverage)), ylim=(-reach, reach))
-    h = np.linspace(0, min(ax.get_xlim()[1], 1), 200)[1:]
+    post, h = named(fit)[0], np.linspace(0, min(ax.get_xlim()[1], 1), 200)[1:]
     for distance, style in ((0.5, ":"), (1, "--")):
-        bound = np.sqrt(distance * named(fit)[0]._k * (1 - h) / h)
+        bound = np.sqrt(distance * (post.intercept + int(post.columns.sum())) * (1 - h) / h)
         if bound.min() < reach:
             ax.plot(
                 np.r_[h, np.nan, h],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg._jax.chunks import chunk_values
+from jaxreg._jax.records import is_traced
+from jaxreg._least_squares.tuning import CPU, GPU
 from jaxreg.simulation._replicate import Outcome, Protocol
 from jaxreg.simulation._study import numeric
 from jaxreg.simulation._tally import Block, tally_block
@@ -40,7 +42,8 @@ class Program:
             return keyed.outcome(index, condition | numbers)
 
         rows, self.k = _size(protocol, condition)
-        suited = max(1, chunk_values() // (rows * (self.k + 1)))
+        tuning = CPU if devices[0].platform == "cpu" else GPU
+        suited = max(1, 3 * tuning.chunk // 2 // (rows * (self.k + 1)))
         self.size = min(block_size or suited, -(-replicates // self.devices))
 
         def on_device(key: Any, numbers: dict[str, Any], start: jax.Array, stop: jax.Array) -> Any:
@@ -62,12 +65,14 @@ class Program:
             check_vma=False,
         )
         step = jax.jit(spread, out_shardings=NamedSharding(mesh, whole))
-        lowered = step.lower(self.key, numeric(condition), np.uint32(0), np.uint32(0))
+        traced = step.trace(self.key, numeric(condition), np.uint32(0), np.uint32(0))
+        lowered = traced.lower()
         text = lowered.as_text()
         if "_callback" in text:  # the text does not say which Python function is called
             self.step = lowered.compile()
         else:
-            identity = text, lowered.out_tree, lowered.in_tree, tuple(devices)
+            constants = _constants(traced.jaxpr)  # the text leaves out the large ones
+            identity = text, tuple(constants), lowered.out_tree, lowered.in_tree, tuple(devices)
             self.step = _compiled(_Source(identity, lowered))
 
     def blocks(
@@ -129,12 +134,17 @@ def _size(protocol: Protocol, condition: dict[str, Any]) -> tuple[int, int]:
 
 
 def _constants(program: Any) -> list[bytes]:
-    """Those of a traced program, and of the programs inside it."""
+    """A digest of each constant of a traced program, and of the programs inside it."""
     body = getattr(program, "jaxpr", program)
     atoms = [*(atom for step in body.eqns for atom in step.invars), *body.outvars]
     values = [*getattr(program, "consts", ()), *(a.val for a in atoms if isinstance(a, Literal))]
     is_key = functools.partial(jax.dtypes.issubdtype, b=jax.dtypes.prng_key)
-    own = [np.asarray(v).tobytes() for v in values if not is_key(jax.typeof(v).dtype)]
+    values = [
+        jax.random.key_data(v) if is_key(jax.typeof(v).dtype) else v
+        for v in values
+        if not is_traced(v)
+    ]
+    own = [hashlib.sha256(np.asarray(value).tobytes()).digest() for value in values]
     settings = jax.tree.leaves([step.params for step in body.eqns])
     return own + [
         found for inner in settings if hasattr(inner, "eqns") for found in _constants(inner)
@@ -143,7 +153,7 @@ def _constants(program: Any) -> list[bytes]:
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    """Programs are reused by their text. By function, a changed global would go unnoticed."""
+    """Programs are reused by text and constants. By function, a changed global would be missed."""
 
     identity: tuple[Any, ...]
     lowered: Any = dataclasses.field(compare=False)

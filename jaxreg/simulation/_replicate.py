@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._inputs.arrays import as_floats
-from jaxreg._inputs.data import Data, as_data
+from jaxreg._inputs.data import Data, as_given
 from jaxreg._model.fit import fit_data
 from jaxreg._model.priors import Prior
 
@@ -67,8 +67,9 @@ class Protocol:
 
     def data(self, made: Replicate) -> tuple[Data, Array]:
         try:
+            given = as_given(made.X, made.y, made.weights, made.mask)
             data, (truth,) = (
-                as_data(made.X, made.y, made.weights, made.mask),
+                given.rounded(shift=self.intercept),
                 as_floats(true_coef=made.true_coef),
             )
         except (TypeError, ValueError) as error:

@@ -11,11 +11,13 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxreg._inputs.data import as_count, as_flag, coefficient_names
+from jaxreg._inputs.names import coefficient_names
+from jaxreg._inputs.options import as_count, as_flag
+from jaxreg._least_squares.status import Status
+from jaxreg._model.diagnosis import FitError
 from jaxreg._model.fit import REFERENCE
 from jaxreg._model.posterior import as_scalar_level
 from jaxreg._model.priors import Prior, as_prior
-from jaxreg._model.status import FitError, Status
 from jaxreg.simulation._blocks import Program, signature
 from jaxreg.simulation._replicate import Outcome, Protocol
 from jaxreg.simulation._study import Study, estimates, failures
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from jaxtyping import PRNGKeyArray
 
 MAX_REPLICATES = 2 * 10**9
-RESERVED = ("measure", "term", "value", "mcse", "failed")
+RESERVED = ("measure", "term", "value", "mcse", "replicates", "failed")
 
 
 def run(key: PRNGKeyArray, generate: Callable[..., Any], replicates: int, **options: Any) -> Study:
@@ -81,7 +83,8 @@ def grid(
         devices: by default all of `jax.devices()`.
 
     Raises:
-        FitError: if every replicate fails.
+        FitError: if every replicate fails, or if so many are `IMPRECISE` that leaving them out
+            could move the coverage by more than its Monte Carlo error.
     """
     if not callable(generate):
         raise TypeError(
@@ -131,6 +134,14 @@ def grid(
         status = max(study.failures, key=lambda status: np.sum(study.failures[status]))
         raise FitError(
             status, f"Every replicate failed, mostly as {status.name}. {study.why(status)}"
+        )
+    # Rounding picks the replicates whose residuals happen to be small, which is no fair sample.
+    imprecise, tried = counts[..., Status.IMPRECISE], counts.sum(-1)
+    if np.any(imprecise > np.sqrt(tried * level * (1 - level))):
+        raise FitError(
+            Status.IMPRECISE,
+            f"{imprecise.sum():,} of {tried.sum():,} replicates were IMPRECISE, and leaving them "
+            f"out would bias the measures. {study.why(Status.IMPRECISE)}",
         )
     if statistics is None and np.all(study.empirical_se.value == 0):
         raise ValueError(

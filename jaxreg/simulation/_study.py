@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._least_squares.status import Status
 from jaxreg._model.diagnosis import explain
 from jaxreg._model.fit import fit_data
-from jaxreg._model.status import Status
 from jaxreg._report.table import Table, Tabular
 from jaxreg.simulation._replicate import Outcome, Protocol, Replicate
 from jaxreg.simulation._tally import NONE
@@ -20,10 +20,11 @@ MEASURES = ("bias", "empirical_se", "model_se", "mse", "coverage", "width", "pow
 
 
 class Estimate(NamedTuple):
-    """A Monte Carlo estimate and its standard error."""
+    """A Monte Carlo estimate, its standard error, and how many replicates are behind it."""
 
     value: np.ndarray
     mcse: np.ndarray
+    replicates: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +45,7 @@ class Study(Tabular):
     power: Estimate
     """How often the interval leaves out zero."""
     statistics: dict[str, Estimate]
-    """The mean of each of the caller's own statistics."""
+    """The mean of each of the caller's own statistics, over the replicates where it is not NaN."""
     replicates: np.ndarray
     """How many were run, failed ones included."""
     failures: dict[Status, np.ndarray]
@@ -83,14 +84,14 @@ class Study(Tabular):
         for i, condition in enumerate(self.labels):
             failed = sum(int(self._at(count, i)) for count in self.failures.values())
             for measure, estimate in [*estimates.items(), *self.statistics.items()]:
-                value, mcse = (self._at(array, i) for array in estimate)
+                value, mcse, behind = (self._at(array, i) for array in estimate)
                 places = [",".join(map(str, at)) for at in np.ndindex(value.shape)]
                 terms = self.names if estimates.get(measure) is estimate else places
                 rows += [
                     (*condition.values(), measure, *row, failed)
-                    for row in zip(terms, value.ravel(), mcse.ravel(), strict=True)
+                    for row in zip(terms, value.ravel(), mcse.ravel(), behind.ravel(), strict=True)
                 ]
-        headings = [*self.conditions[0], "measure", "term", "value", "mcse", "failed"]
+        headings = [*self.conditions[0], "measure", "term", "value", "mcse", "replicates", "failed"]
         columns = dict(zip(headings, map(np.array, zip(*rows, strict=True)), strict=True))
         each = f" in each of {len(self.conditions)} conditions" * np.ndim(self.replicates)
         title = f"{np.max(self.replicates):,} replicates{each}, {100 * self.level:g}% intervals"
@@ -115,8 +116,8 @@ class Study(Tabular):
         notes = [f"Interrupted after {np.sum(self.replicates):,} replicates."] * self.interrupted
         for status, counts in self.failures.items():
             notes.append(
-                f"{np.sum(counts):,} failed as {status.name}. Leaving them out can bias the "
-                f"measures. The first: {self.why(status)}"
+                f"{np.sum(counts):,} failed as {status.name}, and the measures are over the rest. "
+                f"The first: {self.why(status)}"
             )
         return notes
 
@@ -134,14 +135,14 @@ def estimates(moments: Any) -> dict[str, Any]:
 
     def mean(of: Any) -> Estimate:
         n, value, sd, _, _ = of
-        return Estimate(value, sd / np.sqrt(n - 1))
+        return Estimate(value, sd / np.sqrt(n - 1), n.astype(int))
 
     def mean_square(of: Any) -> Estimate:
         n, value, sd, skew, kurtosis = of
         spread = sd * np.sqrt(
             np.maximum(sd**2 * (kurtosis - 1) + 4 * value * (sd * skew + value), 0)
         )
-        return Estimate(value**2 + sd**2, spread / np.sqrt(n - 1))
+        return Estimate(value**2 + sd**2, spread / np.sqrt(n - 1), n.astype(int))
 
     n, _, sd, _, kurtosis = moments.error
     empirical, variance = sd * np.sqrt(n / (n - 1)), mean_square(moments.se)
@@ -149,10 +150,14 @@ def estimates(moments: Any) -> dict[str, Any]:
         "bias": mean(moments.error),
         # With the kurtosis, since the usual formula holds only for normal estimates.
         "empirical_se": Estimate(
-            empirical, empirical * np.sqrt((kurtosis - (n - 3) / (n - 1)) / (4 * n))
+            empirical,
+            empirical * np.sqrt((kurtosis - (n - 3) / (n - 1)) / (4 * n)),
+            variance.replicates,
         ),
         "model_se": Estimate(
-            np.sqrt(variance.value), variance.mcse / (2 * np.sqrt(variance.value))
+            np.sqrt(variance.value),
+            variance.mcse / (2 * np.sqrt(variance.value)),
+            variance.replicates,
         ),
         "mse": mean_square(moments.error),
         "coverage": mean(moments.covered),

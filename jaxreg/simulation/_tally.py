@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._arithmetic.double import power_of_two_above
-from jaxreg._model.status import Status
+from jaxreg._least_squares.status import Status
 from jaxreg.simulation._replicate import Outcome
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ NONE = np.iinfo(np.int32).max
 class Block(NamedTuple):
     counts: Int[Array, " statuses"]
     firsts: Int[Array, " statuses"]  # the earliest replicate with each status
+    defined: Int[Array, " numbers"]  # how many replicates are behind each number
     sums: Float[Array, "6 numbers"]  # a centre, a unit, and sums of the first four powers in it
 
 
@@ -30,19 +31,22 @@ def tally_block(outcomes: Outcome, index: Array, wanted: Bool[Array, " block"]) 
     has_status = wanted[None] & (
         outcomes.status[None] == np.arange(len(Status), dtype=np.int8)[:, None]
     )
-    ok = has_status[Status.OK][None]
     values = jnp.concatenate([a.reshape(len(index), -1).T for a in jax.tree.leaves(outcomes[1:])])
-    centre = jnp.where(ok, values, 0).sum(1) / jnp.maximum(ok.sum(), 1).astype(values.dtype)
+    ok = wanted[None] & ~jnp.isnan(values)
+    defined = ok.sum(1, dtype=jnp.int32)
+    centre = jnp.where(ok, values, 0).sum(1) / jnp.maximum(defined, 1).astype(values.dtype)
     offsets = jnp.where(ok, values - centre[:, None], 0)
     unit = power_of_two_above(jnp.abs(offsets).max(1))
     powers = [((offsets / unit[:, None]) ** order).sum(1) for order in range(1, 5)]
     firsts = jnp.where(has_status, index.astype(jnp.int32)[None], NONE).min(1)
-    return Block(has_status.sum(1, dtype=jnp.int32), firsts, jnp.stack([centre, unit, *powers]))
+    return Block(
+        has_status.sum(1, dtype=jnp.int32), firsts, defined, jnp.stack([centre, unit, *powers])
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Tally:
-    """`powers[j]` sums `((value - centre) / unit) ** j` over the replicates that were ok."""
+    """`powers[j]` sums `((value - centre) / unit) ** j` over the replicates where it is defined."""
 
     counts: np.ndarray
     firsts: np.ndarray
@@ -57,18 +61,17 @@ class Tally:
 
     def add(self, block: Any) -> Tally:
         centre, unit, *powers = np.asarray(block.sums, float)
-        count = np.full(len(centre), float(block.counts[Status.OK]))
-        if not self.counts[Status.OK]:
-            self = dataclasses.replace(
-                self, centre=centre, unit=np.maximum(unit, np.abs(centre) * 1e-16)
-            )
-        wider = np.maximum.reduce([self.unit, unit, np.abs(centre - self.centre)])
-        ours = _moved(self.powers, self.unit / wider, 0)
-        theirs = _moved([count, *powers], unit / wider, (centre - self.centre) / wider)
+        count, is_first = np.asarray(block.defined, float), self.powers[0] == 0
+        own_centre = np.where(is_first, centre, self.centre)
+        own_unit = np.where(is_first, np.maximum(unit, np.abs(centre) * 1e-16), self.unit)
+        centre = np.where(count > 0, centre, own_centre)
+        wider = np.maximum.reduce([own_unit, unit, np.abs(centre - own_centre)])
+        ours = _moved(self.powers, own_unit / wider, 0)
+        theirs = _moved([count, *powers], unit / wider, (centre - own_centre) / wider)
         return Tally(
             self.counts + block.counts,
             np.minimum(self.firsts, block.firsts),
-            self.centre,
+            own_centre,
             wider,
             ours + theirs,
         )

@@ -26,17 +26,6 @@ class Status(enum.IntEnum):
     """The floating type cannot hold the data, or the answer, accurately enough."""
 
 
-class FitError(ValueError):
-    """A fit that failed on values that Python could see. `status` says how."""
-
-    def __init__(self, status: Status, message: str):
-        super().__init__(message)
-        self.status = status
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FitError, (self.status, str(self))
-
-
 def first_fault(faults: dict[Status, Any]) -> Array:
     """The code of the earliest fault whose condition holds."""
     code = jnp.int8(Status.OK)

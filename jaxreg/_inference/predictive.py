@@ -1,0 +1,87 @@
+"""The distributions of rows: each row's own T, and draws in which they share `β` and `σ`."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.triangular import times
+from jaxreg._distributions.student_t import StudentT
+from jaxreg._distributions.univariate import as_shape
+from jaxreg._inference.projection import centred
+from jaxreg._jax.records import record
+from jaxreg._special.gamma_draws import unit_gamma
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, PRNGKeyArray
+
+
+@record
+class RowwiseT(StudentT):
+    """A T for each row, along the last axis."""
+
+    def _point(self, x: Any) -> Array:
+        point, rows = super()._point(x), self.loc.shape[-1:]
+        if point.shape[-2:] == (*rows, 1) and rows != (1,) and self.loc.shape[-2:] != rows * 2:
+            raise ValueError(
+                f"The shape {point.shape} would pair each of the {rows[0]} rows with every value. "
+                "Rows go along the last axis here: pass y.T, or np.ravel(y). For a grid of that "
+                f"length, broadcast it to {(*point.shape[:-1], *rows)}."
+            )
+        return point
+
+
+@record
+class Shared:
+    """What the rows have in common. Each leaf starts with the batch's axes, or with ones."""
+
+    rows: Float[Array, "r p"]
+    weights: Float[Array, " r"] | None  # of new observations
+    centre: Double
+    inverse: Float[Array, "p p"]
+    level_variance: Float[Array, ""]
+    s: Float[Array, ""]
+
+
+@record
+class Prediction(RowwiseT):
+    """Every method but `sample` treats the rows one by one."""
+
+    _shared: Shared
+
+    def _alone(self) -> StudentT:
+        return StudentT._of(df=self.df, loc=self.loc, scale=self.scale)
+
+    def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... r"]:
+        """Joint draws, of shape `shape + self.shape`. The rows of one share a `β` and a `σ`."""
+        return _draw(self, key, as_shape(shape))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _draw(law: Prediction, key: Array, shape: tuple[int, ...]) -> Array:
+    shared, dtype, whole = law._shared, law.loc.dtype, shape + law.loc.shape
+    if shared.rows.shape[-2:-1] != whole[-1:]:
+        raise ValueError("These rows were picked from a prediction. Predict at them afresh.")
+    valid, p = law.scale > 0, shared.rows.shape[-1]
+    gamma_key, beta_key, own_key = jax.random.split(key, 3)
+    with jax.numpy_rank_promotion("allow"):
+        z = jax.random.normal(beta_key, (*whole[:-1], p + 1), dtype)
+        slopes = times(shared.inverse.mT, z[..., 1:])
+        level = lax.stop_gradient(shared.level_variance > 0)
+        level = jnp.where(level, jnp.sqrt(jnp.where(level, shared.level_variance, 1)), 0)
+        steps = level[..., None] * z[..., :1] + times(
+            centred(shared.centre, shared.rows.astype(dtype)), slopes
+        )
+        if shared.weights is not None:
+            weights = jnp.where(shared.weights > 0, shared.weights, 1).astype(dtype)
+            steps += jax.random.normal(own_key, whole, dtype) * lax.rsqrt(weights)
+        half = lax.expand_dims(law.df[..., :1] / 2, range(len(shape)))
+        sigma = jnp.where(shared.s > 0, shared.s, 1)[..., None] * lax.rsqrt(
+            unit_gamma(gamma_key, half, (*whole[:-1], 1))
+        )
+        return jnp.where(valid, jnp.where(valid, law.loc, 0) + sigma * steps, jnp.nan)

@@ -1,0 +1,61 @@
+"""Column names: how a later frame is matched to them, and how results are labelled."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any
+
+from jaxreg._inputs.frames import Names, column_labels, column_names, take_columns
+from jaxreg._report.table import listing
+
+_INTERCEPT = re.compile(r".*intercept.*|_?cons(t|tant)?|1|(b|beta|β)_?[0₀]", re.IGNORECASE)
+
+
+def positions(wanted: Names, found: Names, what: str) -> list[int]:
+    """Where each of the `wanted` names is among those `found` in `what`."""
+    if wanted == found:
+        return list(range(len(found)))
+    place = {name: j for j, name in enumerate(found)}
+    if missing := [repr(name) for name in wanted if name not in place]:
+        raise ValueError(
+            f"{what} lacks {listing(missing, 'column')}. It has {listing(list(map(repr, found)))}. "
+            "Columns are matched by name: add or rename them, or pass .to_numpy() to go by "
+            "position. For a formula's terms, use the methods of its fit, such as .predict(frame)."
+        )
+    counts = collections.Counter(wanted) + collections.Counter(found)
+    if repeated := [name for name in wanted if counts[name] > 2]:
+        raise ValueError(
+            f"More than one column is called {repeated[0]!r}, so {what} cannot be matched by name. "
+            "Rename them, or pass .to_numpy() to go by position."
+        )
+    return [place[name] for name in wanted]
+
+
+def matched(value: Any, names: Names | None, what: str) -> Any:
+    """The columns of `value` with these `names`, in their order. Arrays go by position."""
+    found = column_names(value)
+    if found is None:
+        return value
+    if names is None:  # those of a frame that had only its positions, which may now be shuffled
+        names = tuple(map(str, range(len(found))))
+        if set(names) != set(found) or column_labels(value) is None:
+            return value
+    return take_columns(value, positions(names, found, what))
+
+
+def coefficient_names(names: Any, p: int, intercept: bool) -> list[str]:
+    """From names of the predictors or of all the coefficients. By default x1, x2 and so on."""
+    if names is None:
+        names = [f"x{j + 1}" for j in range(p)]
+    labels = [names] if isinstance(names, str) else [str(name) for name in names]
+    if len(labels) == p:
+        return ["Intercept", *labels] if intercept else labels
+    # Otherwise the response's name among a frame's columns would move the labels along by one.
+    if intercept and len(labels) == p + 1 and _INTERCEPT.fullmatch(labels[0]):
+        return labels
+    also = f", or {p + 1} with 'Intercept' first" if intercept else ""
+    raise ValueError(
+        f"names must have {p} entries, one a predictor and none for the response{also}. "
+        f"Got {len(labels)}: {listing(list(map(repr, labels)) or ['none'])}."
+    )

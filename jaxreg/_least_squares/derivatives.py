@@ -1,0 +1,190 @@
+"""The solver's derivative, from the closed form, whichever method found the solution.
+
+With `T = [[inverse, 0], [-slopes', 1]]`, the cross-products `C` of `[X y]` become
+`T C T' = diag(I, rss)`. Every derivative of the factor follows from `T dC T'`, the `Change`. For
+the weights, taking the rows into that basis first avoids squaring the condition number.
+
+Under `vmap`, what belongs to the design must not come to depend on the response.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.reductions import matmul
+from jaxreg._jax.records import replace, zero_unless
+from jaxreg._least_squares.estimates import estimate
+from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.problem import Problem, Rows, Solution
+from jaxreg._least_squares.status import Status
+from jaxreg._least_squares.sums import Columns, Sums, reciprocal
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+
+class Change(NamedTuple):
+    """Of the products of the design, of those with the response, and of the response's own."""
+
+    xx: Float[Array, "p p"]
+    xy: Float[Array, " p"]
+    yy: Float[Array, ""]
+
+
+class Step(NamedTuple):
+    """The tangent of the sums, all in their units."""
+
+    weight: Float[Array, ""]
+    x_mean: Float[Array, " p"]
+    y_mean: Float[Array, ""]
+    products: Change
+
+
+def tangent(problem: Problem, moved: Problem, solution: Solution) -> Solution:
+    sums, factor, intercept = solution.sums, solution.factor, problem.intercept
+    if problem.rows and moved.rows:
+        step, change = _from_rows(problem, problem.rows, moved.rows, solution)
+    else:
+        step = _step_of(jax.tree.map(_dense, moved.sums), sums)
+        change = _turned(step, sums, factor, intercept)
+
+    zero = zero_from_primal(solution)
+    d_sums = replace(
+        zero.sums,
+        weight=Double.of(step.weight),
+        x=replace(zero.sums.x, mean=Double.of(step.x_mean * sums.x.unit)),
+        y=replace(zero.sums.y, mean=Double.of(step.y_mean * sums.y.unit)),
+        xx=Double.of(step.products.xx),
+        xy=Double.of(step.products.xy),
+        yy=Double.of(step.products.yy[None]),
+    )
+    d_factor = _of_factor(solution, zero.factor, step, change, intercept)
+    d_factor = replace(
+        d_factor,
+        centre=zero_unless(intercept, d_sums.x.mean),
+        level=zero_unless(intercept, d_sums.y.mean[0]),
+        level_variance=-step.weight * factor.level_variance * factor.level_variance,
+    )
+
+    def estimates(factor: Factor, count: Array) -> Any:
+        df = count - int(intercept) - _sum(factor.columns.astype(count.dtype), 0)
+        return estimate(sums, factor, df, solution.status, intercept)
+
+    d_estimates = jax.jvp(estimates, (factor, problem.count), (d_factor, _dense(moved.count)))[1]
+    return replace(zero, sums=d_sums, factor=d_factor, estimates=d_estimates)
+
+
+def _sum(terms: Array, axis: int = -1) -> Array:
+    """Unlike `total`, it can be transposed."""
+    return terms.sum(axis)
+
+
+def _dense(tangent: Any) -> Any:
+    return np.zeros(tangent.shape, tangent.dtype) if type(tangent) is SymbolicZero else tangent
+
+
+def _step_of(moved: Any, sums: Sums) -> Step:
+    x, y = moved.x.mean.value / sums.x.unit, moved.y.mean.value / sums.y.unit
+    return Step(
+        moved.weight.value, x, y[0], Change(moved.xx.value, moved.xy.value, moved.yy.value[0])
+    )
+
+
+def _turned(step: Step, sums: Sums, factor: Factor, intercept: bool) -> Change:
+    """`T dC T'`."""
+    (xx, xy, yy), inverse, slopes = step.products, factor.inverse, factor.slopes
+    left = xy - _sum(xx * slopes[None])
+    change = Change(
+        matmul(matmul(inverse, xx), inverse.T),
+        _sum(inverse * left[None]),
+        yy - _sum((xy + left) * slopes),
+    )
+    if intercept:
+        return change
+    # About zero, the means are one more row.
+    x, y = _whitened(sums.x.scaled_mean().value, sums.y.scaled_mean().value[0], factor)
+    dx, dy = _whitened(step.x_mean, step.y_mean, factor)
+    dx, dy = (sums.weight.value * d + step.weight / 2 * at for d, at in ((dx, x), (dy, y)))
+    half = x[:, None] * dx[None]
+    return Change(change.xx + half + half.T, change.xy + x * dy + dx * y, change.yy + 2 * y * dy)
+
+
+def _whitened(x: Array, y: Array, factor: Factor) -> tuple[Array, Array]:
+    return _sum(factor.inverse * x[None]), y - _sum(factor.slopes * x)
+
+
+def _from_rows(
+    problem: Problem, rows: Rows, moved: Rows, solution: Solution
+) -> tuple[Step, Change]:
+    sums, factor, intercept = solution.sums, solution.factor, problem.intercept
+    (n, p), dtype = rows.X.shape, rows.X.dtype
+    is_in = jnp.ones(n, bool) if rows.weights is None else rows.weights.astype(bool)
+    x_is_in = (is_in & sums.x_is_finite)[:, None]
+    x_is_in = x_is_in if problem.columns is None else x_is_in & problem.columns[None]
+    y_is_in = (is_in & sums.y_is_finite)[:, None]
+    w = jnp.where(
+        is_in & sums.x_is_finite,
+        1 if rows.weights is None else jnp.abs(rows.weights.astype(dtype)),
+        0,
+    ).astype(dtype)
+
+    def centred(values: Array, columns: Columns, digits: Any, is_in: Array) -> Array:
+        mean = columns.mean - digits.origin if digits else columns.mean
+        values = jnp.where(is_in, values - mean.high[None] - mean.low[None], 0)
+        return values * reciprocal(columns.unit)[None]
+
+    X = centred(rows.X, sums.x, rows.x_digits, x_is_in)
+    y = centred(rows.y[:, None], sums.y, rows.y_digits, y_is_in)[:, 0]
+    Z = jnp.pad(X, ((0, 0), (1, 0)), constant_values=1) * w[:, None]
+    per_x, per_y = reciprocal(sums.x.unit), reciprocal(sums.y.unit)[0]
+    of_x, with_y = jnp.zeros((p + 1, p), dtype), jnp.zeros(p, dtype)
+    of_y, own = jnp.zeros(p + 1, dtype), jnp.zeros((), dtype)
+    if type(moved.X) is not SymbolicZero:
+        dX = jnp.where(x_is_in, moved.X, 0)
+        of_x, with_y = matmul(Z.T, dX) * per_x[None], ((w * y)[:, None] * dX).sum(0) * per_x
+    if type(moved.y) is not SymbolicZero:
+        dy = jnp.where(y_is_in[:, 0], moved.y, 0) * per_y
+        of_y, own = matmul(Z.T, dy), (w * y * dy).sum()
+    weight = jnp.where(sums.weight.high > 0, sums.weight.value, 1)
+    products = Change(of_x[1:] + of_x[1:].T, of_y[1:] + with_y, 2 * own)
+    step = Step(jnp.zeros((), dtype), of_x[0] / weight, of_y[0] / weight, products)
+    change = _turned(step, sums, factor, intercept)
+    if rows.weights is None or rows.weights.dtype == bool or type(moved.weights) is SymbolicZero:
+        return step, change
+
+    dw = jnp.where(is_in & sums.x_is_finite, moved.weights, 0)
+
+    def reweighted(X: Array, y: Array) -> Change:
+        return Change(matmul(X.T, X * dw[:, None]), matmul(X.T, y * dw), (y * y * dw).sum())
+
+    more = Step(dw.sum(), matmul(X.T, dw) / weight, (y * dw).sum() / weight, reweighted(X, y))
+    if not intercept:
+        X, y = X + sums.x.scaled_mean().value[None], y + sums.y.scaled_mean().value[0]
+    turned = reweighted(matmul(X, factor.inverse.T), y - matmul(X, factor.slopes))
+    return jax.tree.map(jnp.add, (step, change), (more, turned))
+
+
+def _of_factor(
+    solution: Solution, zero: Factor, step: Step, change: Change, intercept: bool
+) -> Factor:
+    factor, is_sound = solution.factor, solution.design_status == Status.OK
+    dx, dy = zero_unless(intercept, _whitened(step.x_mean, step.y_mean, factor))
+    xx, dx = zero_unless(is_sound, (change.xx, dx))
+    xy, yy, dy = zero_unless(is_sound & solution.sums.y_is_finite, (change.xy, change.yy, dy))
+    p = len(xx)
+    turn = xx * (np.tri(p) - np.eye(p) / 2).astype(xx.dtype)
+    return replace(
+        zero,
+        inverse=-matmul(turn, factor.inverse),
+        origin=-_sum(turn * factor.origin[None]) - dx,
+        slopes=_sum(factor.inverse * xy[:, None], 0),
+        intercept=dy + _sum(factor.origin * xy),
+        effects=xy + _sum(turn * factor.effects[:, None], 0),
+        rss=yy,
+    )

@@ -1,0 +1,91 @@
+"""What goes into the solver, and what comes out."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxreg._arithmetic.double import Double
+from jaxreg._jax.records import record, shared, static
+from jaxreg._least_squares.estimates import Estimates
+from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.sums import Columns, Sums
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int, Shaped
+
+
+class Method(enum.IntEnum):
+    """The dearest one that a regression needed. `methods.py` describes them."""
+
+    ONE_PASS = 1
+    RESIDUALS = 2
+    DOUBLE_WORDS = 3
+
+
+@record
+class Rows:
+    """Weights are absent, boolean or numbers. A row of weight 0 may hold anything."""
+
+    X: Float[Array, "n p"] = shared()
+    y: Float[Array, " n"]
+    weights: Shaped[Array, " n"] | None = shared()
+    x_digits: Any = shared()  # the `.origin` and `.eps` of each column; None for plain float64
+    y_digits: Any
+    by_column: bool = static()  # whether many responses lie in memory as (n, m)
+
+
+@record
+class Problem:
+    """One regression, from its rows or else from their sums."""
+
+    rows: Rows | None
+    sums: Sums | None
+    count: Float[Array, ""] = shared()  # of the rows that are in
+    columns: Bool[Array, " p"] | None = shared()  # those that are wanted, if not all
+    intercept: bool = static()
+    independent: bool = static()  # whether to leave out the columns that would make it fail
+    thorough: bool = static()  # if False, only the first method is compiled
+
+    @property
+    def p(self) -> int:
+        return (self.rows.X if self.rows else self.sums.x.unit).shape[-1]  # type: ignore[union-attr]
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether some of the data may have come in a narrower type than float64."""
+        return self.rows is None or self.rows.x_digits is not None
+
+
+@record
+class Solution:
+    """The factor has stand-ins where there is none. The rest is for the reference prior."""
+
+    sums: Sums
+    factor: Factor
+    design_status: Int[Array, ""] = shared()
+    status: Int[Array, ""]
+    estimates: Estimates
+    method: Int[Array, ""]
+    is_settled: Bool[Array, ""]  # False if it was not `thorough`, and needed to be
+
+    @staticmethod
+    def layout(problem: Problem) -> Solution:
+        """The shapes and types for one regression."""
+        p, dtype = problem.p, problem.count.dtype
+
+        def of(*shape: int, kind: Any = dtype) -> Any:
+            return jax.ShapeDtypeStruct(shape, kind)
+
+        def double(*shape: int) -> Double:
+            return Double(of(*shape), of(*shape))
+
+        x, y = (Columns(double(c), of(c), of(c), of(c), of(c), of(c)) for c in (p, 1))
+        flag, code, k = of(kind=bool), of(kind=np.int8), p + problem.intercept
+        sums = Sums(double(), x, double(p, p), y, double(p), double(1), of(), *[flag] * 4)
+        of_design = of(p, p), of(p, kind=bool), double(p), of(p), of()
+        factor = Factor(*of_design, double(), of(p), of(), of(p), of())
+        return Solution(sums, factor, code, code, Estimates(of(k), of(k), of()), code, flag)

@@ -1,0 +1,69 @@
+"""How often two rows of a column were rounded alike.
+
+Distinct values round independently, so their errors average out. Repeats of a value do not. A heavy
+row is like many repeats, and whole numbers are not rounded at all.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg._arithmetic.reductions import largest, largest_magnitude, total
+from jaxreg._jax.records import zero_unless
+from jaxreg._least_squares import accuracy
+from jaxreg._least_squares.rows import Window
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+FEW_ROWS = 128  # too few to sample, so every row is taken to be rounded alike
+COINCIDENCE = 10  # it takes odds of 2⁻¹⁰ against rounding to trust large whole numbers
+
+
+def tie_rates(window: Window) -> tuple[Float[Array, " p"], Float[Array, " 1"]]:
+    """For each column, an estimate from above of that chance, from a fixed sample of the rows."""
+    d, n, p, m = window.shape
+    dtype = window.all_X.dtype
+    if n <= FEW_ROWS:
+        return window.inward((jnp.ones((p, 1, d), dtype), jnp.ones((1, m, d), dtype)))
+    size = min(64, 2 * math.isqrt(n))
+    sample = np.sort(np.random.default_rng(0).choice(n - size, size, replace=False)) + np.arange(
+        size
+    )
+    rows, weights = np.int32(sample)[None], window.weights()
+    if weights is not None:  # spread over the rows before any padding, which is at most half
+        position = lax.broadcasted_iota(jnp.int32, weights.shape, 1)
+        used = jnp.maximum(
+            largest_magnitude(jnp.where(weights.astype(bool), position, 0), 1) + 1, n // 2
+        )
+        rows = (np.float32(rows / n) * used.astype(jnp.float32)).astype(jnp.int32)
+    X, Y, some = window.at(rows)
+    Z = jnp.concatenate([X, Y], axis=2).transpose(1, 2, 0)
+    counts = jnp.ones((size, 1, d), bool) if some is None else some.astype(bool).transpose(1, 2, 0)
+    Z = lax.optimization_barrier(jnp.where(counts, Z, 0))
+
+    inexact = accuracy.inexact(Z)
+    # Each value meets those up to half way round the sample, and so every pair meets once.
+    values = jnp.where(inexact, Z, jnp.nan)
+    twice = jnp.concatenate([values, values])
+    meets = [(values == twice[i : i + size]).astype(dtype) for i in range(1, size // 2 + 1)]
+    ties = total(lax.optimization_barrier(2 * sum(meets) - meets[-1]), 0)
+    seen, rounded = total(counts.astype(dtype), 0), total(inexact.astype(dtype), 0)
+    distinct = rounded**2 / jnp.maximum(ties + rounded, 1)
+    spare_bits = 23 - jnp.floor(jnp.log2(largest(jnp.abs(Z), 0) + 1))
+    is_whole = largest(jnp.abs(jnp.round(Z) - Z), 0) == 0
+    rounded, ties = zero_unless(
+        ~(is_whole & (distinct * spare_bits >= COINCIDENCE)), (rounded, ties)
+    )
+    unseen = jnp.where((rounded > 0) | (seen < size / 4), 2, 0).astype(dtype)
+    rate = (ties + unseen) / jnp.maximum(seen * (seen - 1), 1)
+    if weights is not None and window.is_weighted:
+        heaviest = weights.max(1) / jnp.maximum(weights.sum(1), jnp.finfo(dtype).tiny)
+        rate += jnp.where(rate > 0, heaviest.T, 0)
+    rate = jnp.minimum(rate, 1)
+    return window.inward((rate[:p, None], rate[None, p:]))

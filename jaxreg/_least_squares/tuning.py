@@ -1,0 +1,30 @@
+"""Every constant that changes the speed and never the answer, by platform."""
+
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    chunk: int
+    """How many numbers the temporaries of one step of a loop should hold."""
+    hard_chunk: int
+    """The same in double words, where one hard design pays for a whole step."""
+    fused_predictors: int
+    """Up to here each product is summed straight from the rows. Beyond, a matmul reads a copy."""
+    sums_share_a_loop: bool
+    """On a GPU such a loop can need more shared memory than there is."""
+    looped_predictors: int
+    """Up to here a large batch is factored in one loop, where LAPACK would pay a call a matrix."""
+    large_batch: int = 64
+
+
+# Measured with examples/benchmarks. The chunks fit the cache, and XLA stops fusing at 11.
+CPU = Tuning(2**19, 2**19, 10, sums_share_a_loop=True, looped_predictors=30)
+# From the compiler's plans, and not yet timed. The chunks are enough to fill the device.
+GPU = Tuning(2**25, 2**23, 10, sums_share_a_loop=False, looped_predictors=16)
+
+# A plain call on at most this many numbers is padded, so that other lengths share its program.
+PADDED_VALUES = 2**21
+
+# Predictions are written out term by term for up to this many predictors, or for more where many
+# rows repay the longer compilation.
+WRITTEN_OUT, WRITTEN_OUT_IF_MANY, MANY_ROWS = 6, 23, 20_000

@@ -1,0 +1,104 @@
+"""From the rows as they were given to the solver's problem, for one response or for many."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.reductions import reduce_each
+from jaxreg._inputs.data import Data
+from jaxreg._jax.devices import is_spread, whatever_the_sharding
+from jaxreg._jax.records import is_traced
+from jaxreg._least_squares.problem import Problem, Rows
+from jaxreg._least_squares.tuning import PADDED_VALUES
+from jaxreg._model.batch import stored_once
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+T = TypeVar("T")
+
+
+def each_response(function: Callable[..., T], data: Data, *shared: Any) -> T:
+    """`function(rows, *shared)` for each column of `y`."""
+
+    def of_all(data: Data, *shared: Any) -> T:
+        if not len(data.X):
+            data = _with_rows(data, 1, jnp)
+        of_X, of_y = data.digits or (None, None)
+        weights = data.row_weights()
+        if data.y.ndim == 1:
+            return function(Rows(data.X, data.y, weights, of_X, of_y, False), *shared)
+
+        def of_one(y: Array, weights: Array | None, of_y: Any) -> T:
+            of_y = jax.tree.map(lambda leaf: leaf[None], of_y)
+            return function(Rows(data.X, y, weights, of_X, of_y, True), *shared)
+
+        has_own = weights is not None and weights.ndim == 2
+        results = jax.vmap(of_one, (1, 1 if has_own else None, 0))(data.y, weights, of_y)
+        return results if has_own else stored_once(results)
+
+    return whatever_the_sharding(of_all, data, *shared)
+
+
+def tally(rows: Rows) -> tuple[Double, Double]:
+    """How many rows count, and the sum of their weights' logs."""
+    weights, dtype = rows.weights, rows.X.dtype
+    count, log_weights = jnp.int32(len(rows.X)), jnp.zeros((), dtype)
+    if weights is not None:
+        flags = lax.stop_gradient(weights).astype(bool).astype(jnp.int32)
+        count = reduce_each([flags, -flags], lax.add, axis=0)[0]  # a pair stays in one kernel
+    if weights is not None and weights.dtype != bool:
+        log_weights = jnp.log(jnp.where((weights > 0) & (weights < jnp.inf), weights, 1)).sum()
+    high = count.astype(dtype)  # one float32 would stall at 2²⁴
+    return Double(high, (count - high.astype(jnp.int32)).astype(dtype)), Double.of(log_weights)
+
+
+def posed(source: Any, count: Double, intercept: bool, columns: Any, thorough: bool) -> Problem:
+    """`source` is rows or sums, and `columns` is as for `fit`."""
+    rows, sums = (source, None) if isinstance(source, Rows) else (None, source)
+    independent = isinstance(columns, Independent)
+    mask = None if independent else columns
+    return Problem(
+        rows, sums and sums.only(mask), count.value, mask, intercept, independent, thorough
+    )
+
+
+@jax.tree_util.register_static
+class Independent:
+    """`columns="independent"`, in a form that passes through `jit`."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Independent)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def is_plain(data: Data, *others: Any) -> bool:
+    """Whether this is a modest call outside any transformation, which compiling would dominate."""
+    is_modest = data.X.size + data.y.size <= PADDED_VALUES
+    return is_modest and not is_traced((data, others)) and not is_spread(data)
+
+
+def padded(data: Data) -> Data:
+    """With rows that are out, up to one of a few lengths, so that other data share its program."""
+    step = max(32, 2 ** max(len(data.X) - 1, 1).bit_length() // (1 if len(data.X) <= 1024 else 8))
+    return _with_rows(jax.tree.map(np.asarray, data), max(1, -(-len(data.X) // step)) * step, np)
+
+
+def _with_rows(data: Data, rows: int, xp: Any) -> Data:
+    weights = data.row_weights(xp)
+    weights = xp.ones(len(data.X), bool) if weights is None else weights
+
+    def pad(array: Any) -> Any:
+        return xp.concatenate([array, xp.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
+
+    weights, mask = (None, pad(weights)) if weights.dtype == bool else (pad(weights), None)
+    return Data(pad(data.X), pad(data.y), weights, mask, data.digits)
