@@ -14,7 +14,8 @@ PAGES = {
 }
 
 
-@pytest.mark.usefixtures("lenient")
+@pytest.mark.slow
+@pytest.mark.usefixtures("defaults")
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs_and_prints_what_it_shows(page, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)

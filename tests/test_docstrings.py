@@ -20,6 +20,7 @@ FOUND = [
 ]
 
 
+@pytest.mark.usefixtures("defaults")
 @pytest.mark.parametrize("example", FOUND, ids=lambda example: example.name)
 def test_the_example_prints_what_it_says(example):
     report = []

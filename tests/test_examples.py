@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from oracle import ROOT, dataset, design
 from scipy import special, stats
 
-pytestmark = pytest.mark.usefixtures("lenient", "float32")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("defaults")]
 EXAMPLES = ROOT / "examples"
 
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -119,6 +121,35 @@ def test_an_unseen_level_is_named(term, new):
     fitted = formula.fit(f"y ~ {term}", FRAME.assign(code=[1, 2] * 12))
     with pytest.raises(ValueError, match=r"(site.*harbour|code.*77)"):
         fitted.predict(new)
+
+
+def test_an_unseen_level_is_refused_on_every_thread():
+    fitted = formula.fit("y ~ site", FRAME)
+
+    def is_refused(level):
+        try:
+            fitted.design.encode({"site": [level]})
+        except ValueError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(is_refused, ["b", "z"] * 50)) == [False, True] * 50
+
+
+@pytest.mark.parametrize("text", ["y ~ a + b + c", "y ~ center(a) + center(b) + center(c)"])
+def test_a_float32_column_keeps_its_rounding_through_a_formula(text):
+    a, b = np.float32([1000 + FRAME.x, FRAME.x**2])
+    with pytest.raises(jaxreg.FitError) as caught:
+        formula.fit(text, FRAME.assign(a=a, b=b, c=a + b))
+    assert caught.value.status == jaxreg.Status.RANK_DEFICIENT
+
+
+def test_its_posterior_refuses_untransformed_columns():
+    post = formula.fit("y ~ np.log(x)", FRAME).posterior
+    for new in (FRAME[["x"]], FRAME.x):
+        with pytest.raises(ValueError, match=r"lacks column 'np.log\(x\)'"):
+            jaxreg.predict(post, new)
 
 
 def test_a_transform_cannot_turn_a_missing_level_into_the_baseline():

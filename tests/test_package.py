@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,17 @@ def test_imports_go_one_way_and_use_only_public_jax():
         assert "jax._src" not in path.read_text()
 
 
+def test_only_the_model_reads_a_posteriors_private_fields():
+    private = {
+        name
+        for name in dir(jaxreg.Posterior) + list(jaxreg.Posterior.__annotations__)
+        if re.fullmatch("_[a-z].*", name)
+    }
+    for path in PACKAGE.rglob("*.py"):
+        read = set(re.findall(r"\bpost(?:\.moments)?\.(_\w+)", path.read_text()))
+        assert path.parent.name == "_model" or not read & {*private, "_sums", "_count"}, path
+
+
 def test_importing_changes_no_setting_and_loads_nothing_optional():
     script = (
         "import sys, jax; before = dict(jax.config.values), set(sys.modules); import jaxreg\n"
@@ -58,4 +70,6 @@ def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
 def test_the_reference_covers_every_public_name(name):
     module, text = getattr(jaxreg, name) if name else jaxreg, (ROOT / "docs" / "api.md").read_text()
     prefix = f"{name}." if name else ""
-    assert [public for public in module.__all__ if f"`{prefix}{public}" not in text] == []
+    assert [
+        public for public in module.__all__ if not re.search(rf"`{prefix}{public}[`(]", text)
+    ] == []

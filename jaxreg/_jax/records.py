@@ -70,6 +70,13 @@ def replace(self: T, **changes: Any) -> T:
     return unchecked(type(self), **vars(self) | changes)
 
 
+def replace_leaves(tree: T, flags: list[bool], new: list[Any]) -> T:
+    """With the flagged leaves taken from `new`, in order."""
+    (leaves, structure), rest = jax.tree.flatten(tree), iter(new)
+    pairs = zip(flags, leaves, strict=True)
+    return jax.tree.unflatten(structure, [next(rest) if flag else leaf for flag, leaf in pairs])
+
+
 def unchecked(cls: type[T], **fields: Any) -> T:
     """Build a record from fields that are known to be in order."""
     self = object.__new__(cls)

@@ -68,6 +68,15 @@ def in_range(squares: Array) -> Array:
     return (squares > limit) & (squares < 1 / limit)
 
 
+def is_zero_or_in_range(mean: Array) -> Array:
+    return (mean == 0) | in_range(mean * mean)
+
+
+def model_squares(sums: Sums, intercept: bool) -> list[Array]:
+    """Of `x` and of `y`, about the model's centre."""
+    return [c.square if intercept else c.about_zero(sums.weight) for c in (sums.x, sums.y)]
+
+
 def design_loss(sums: Sums, factor: Factor, squares: Array, intercept: bool, error: float) -> Array:
     """By how much the design magnifies an `error` in sums of these `squares`.
 
@@ -244,7 +253,7 @@ def rows_match(sums: Sums, X: Array, y: Array, weights: Array) -> Array:
 
 def leverage_error(factor: Factor, sums: Sums, intercept: bool) -> Float[Array, ""]:
     """From a `factor` in the data's units, and from applying it to a row."""
-    squares = sums.x.square if intercept else sums.x.about_zero(sums.weight)
+    squares = model_squares(sums, intercept)[0]
     dtype, sizes = squares.dtype, jnp.sqrt(squares) * sums.x.unit
     loss = 1 + total(total((factor.inverse * sizes[None]) ** 2))
     in_factor = jnp.minimum(loss * sum_error(BLOCK_ROWS, dtype), TOLERANCES[dtype][0])

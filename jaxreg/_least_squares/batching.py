@@ -15,8 +15,8 @@ from jax import Array
 from jaxreg._jax.deferred import deferred
 from jaxreg._jax.devices import Spread, fold
 from jaxreg._jax.records import replace, roles
-from jaxreg._least_squares.methods import batch_shape, solve_batch
 from jaxreg._least_squares.problem import Problem, Solution
+from jaxreg._least_squares.schedule import batch_shape, solve_batch
 from jaxreg._least_squares.sums import combine
 
 

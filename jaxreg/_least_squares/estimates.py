@@ -1,27 +1,137 @@
-"""From a factor to a status, and to the coefficients and their scales in the data's units."""
+"""From what a method found to a solution: its status, and its estimates in the data's units.
+
+`concluded` runs on each chunk, once for each method. It leaves out whatever `completed` can work
+out afterwards for the whole batch, since XLA compiles a kernel for each array in each method.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
-from jaxreg._arithmetic.reductions import every, joined
+from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.reductions import every, joined, total
+from jaxreg._jax.records import replace
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.problem import Estimates, Problem, Solution
+from jaxreg._least_squares.rows import Window
 from jaxreg._least_squares.status import Status, first_fault
-from jaxreg._least_squares.sums import Sums, reciprocal
+from jaxreg._least_squares.sums import Columns, Sums, diagonal, reciprocal
+from jaxreg._least_squares.ties import tie_rates
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+    from jaxtyping import Array, Int
 
 
-class Estimates(NamedTuple):
-    """NaN if the fit failed. An exact fit has its `coef`, and zeros for the scales."""
+def concluded(
+    problem: Problem,
+    window: Window | None,
+    sums: Sums,
+    factor: Factor,
+    method: Array,
+    is_settled: Array,
+) -> Solution:
+    intercept, coarse, count = problem.intercept, problem.is_coarse, problem.count
+    found: Any = None
+    if window:
+        x, y = (replace(c, magnitude=None, eps=None, ties=None) for c in (sums.x, sums.y))
+        if coarse:
+            x, y = (
+                replace(c, ties=ties) for c, ties in zip((x, y), tie_rates(window), strict=True)
+            )
+        sums = replace(
+            sums,
+            x=x,
+            y=y,
+            x_is_finite=None,
+            y_is_finite=None,
+            has_negative_weight=window.has_negative(),
+        )
+        found = replace(sums, x=replace(x, square=None), y=replace(y, square=None))
+    bare = replace(factor, centre=None, level=None, level_variance=None)
+    sums, factor = _as_given(problem, sums, factor)
 
-    coef: Float[Array, " k"]
-    se: Float[Array, " k"]
-    s: Float[Array, ""]
+    precise = accuracy.design_is_precise(sums, factor, intercept, coarse)
+    if intercept and not window:
+        precise &= accuracy.suits_intercept(sums, factor)
+    wanted = factor.columns if problem.independent else problem.columns
+    faults = {
+        Status.NON_FINITE: ~sums.x_is_finite,
+        Status.RANK_DEFICIENT: ~every(
+            factor.columns if wanted is None else factor.columns == wanted
+        ),
+        Status.IMPRECISE: ~precise,
+    }
+    design_status = first_fault(faults)
+    df = (
+        count
+        - int(intercept)
+        - (len(factor.columns) if wanted is None else total(wanted.astype(count.dtype), 0))
+    )
+    status = judge(sums, factor, count, df, design_status, intercept, coarse)
+    estimates = estimate(sums, factor, df, status, intercept)
+    return Solution(found, bare, design_status, status, estimates, method, is_settled)
+
+
+def completed(problem: Problem, solution: Solution) -> Solution:
+    sums = solution.sums
+    if problem.rows:
+        sums = replace(
+            sums,
+            x=replace(sums.x, square=diagonal(sums.xx.high)),
+            y=replace(sums.y, square=sums.yy.high),
+        )
+    sums, factor = _as_given(problem, sums, solution.factor)
+    sums, is_sound = sums.checked() if problem.rows else sums, solution.design_status == Status.OK
+    factor = factor.with_stand_ins(is_sound, is_sound & sums.y_is_finite).about(
+        sums, problem.intercept
+    )
+    return replace(solution, sums=sums, factor=factor)
+
+
+def _as_given(problem: Problem, sums: Sums, factor: Factor) -> tuple[Sums, Factor]:
+    """Note how the rows had been rounded and whether they were finite, and undo any shift."""
+    if problem.sums is not None:
+        return problem.sums, factor
+    weight, digits, found = sums.weight, problem.digits, (sums.x, sums.y)
+    x, y = (
+        Columns.of(c.mean, c.unit, c.square, weight, d and d.eps)
+        for c, d in zip(found, digits, strict=True)
+    )
+    of_x = x.is_finite() & (weight.high < jnp.inf)
+    is_negative = (
+        jnp.zeros_like(of_x) if sums.has_negative_weight is None else sums.has_negative_weight
+    )
+    sums = replace(
+        sums,
+        x=x,
+        y=y,
+        x_is_finite=of_x,
+        y_is_finite=y.is_finite() & of_x,
+        has_negative_weight=is_negative,
+    )
+    if not problem.is_coarse:
+        return sums, factor
+
+    def moved(columns: Columns, origin: Double, ties: Array) -> tuple[Columns, Array]:
+        scaled = origin.high * reciprocal(columns.unit)
+        of_mean = (
+            weight.high[None] * (accuracy.ROUNDINGS * jnp.finfo(scaled.dtype).eps * scaled) ** 2
+        )
+        return replace(
+            columns, mean=columns.mean + origin, magnitude=columns.magnitude + of_mean, ties=ties
+        ), scaled
+
+    (x, x_origin), (y, y_origin) = map(
+        moved, (x, y), (d.origin for d in digits), (c.ties for c in found)
+    )
+    return replace(sums, x=x, y=y).only(problem.columns), replace(
+        factor,
+        origin=factor.origin - total(factor.inverse * x_origin[None], 1),
+        intercept=factor.intercept + (y_origin[0] - total(factor.slopes * x_origin, 0)),
+    )
 
 
 def judge(

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._jax.records import record, shared, static
-from jaxreg._least_squares.estimates import Estimates
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.sums import Columns, Sums
 
@@ -55,9 +54,27 @@ class Problem:
         return (self.rows.X if self.rows else self.sums.x.unit).shape[-1]  # type: ignore[union-attr]
 
     @property
+    def given_sums(self) -> Sums:
+        assert self.sums is not None
+        return self.sums
+
+    @property
+    def digits(self) -> tuple[Any, Any]:
+        assert self.rows is not None
+        return self.rows.x_digits, self.rows.y_digits
+
+    @property
     def is_coarse(self) -> bool:
         """Whether some of the data may have come in a narrower type than float64."""
         return self.rows is None or self.rows.x_digits is not None
+
+
+class Estimates(NamedTuple):
+    """NaN if the fit failed. An exact fit has its `coef`, and zeros for the scales."""
+
+    coef: Float[Array, " k"]
+    se: Float[Array, " k"]
+    s: Float[Array, ""]
 
 
 @record

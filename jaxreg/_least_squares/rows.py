@@ -7,6 +7,7 @@ the slice into whatever reads it, even in an inner loop, and never copies the ch
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -56,6 +57,17 @@ class Window:
         """`d`, `n`, `p` and `m`."""
         return self.designs.size, self.rows.size, self.all_X.shape[2], self.responses.size
 
+    @property
+    def work(self) -> int:
+        """How many products the whole batch has."""
+        n, p = self.all_X.shape[1:]
+        arrays = jax.tree.leaves((self.all_X, self.all_Y, self.all_weights))
+        return (
+            max(self.shape[0], *map(len, arrays))
+            * (p + 1)
+            * (n * p + math.prod(self.all_Y.shape[1:]))
+        )
+
     def inward(self, values: Any) -> Any:
         """From the last axes `(m, d)` to the solver's, which lack those of length 1."""
         return jax.tree.map(lambda leaf: leaf.squeeze(self._lone_axes), values)
@@ -65,7 +77,7 @@ class Window:
 
     @property
     def _lone_axes(self) -> tuple[int, ...]:
-        return lone_axes(self.responses.size, self.designs.size)
+        return lone_axes(self.designs.size, self.responses.size)
 
     def within(self, **chunks: Chunk) -> Window:
         """A part of it, along `designs`, `rows` or `responses`."""
@@ -111,6 +123,13 @@ class Window:
             else self._read(self.all_weights, self.rows, Chunk(0, 1))
         )
 
+    def has_negative(self) -> Array | None:
+        """Whether each design has a negative weight, if it could."""
+        if not self.is_weighted:
+            return None
+        flags = jnp.where(self.signed_weights() < 0, np.float32(1), 0)  # type: ignore[operator]
+        return self.inward(largest(flags, 1).T > 0)
+
     @property
     def is_weighted(self) -> bool:
         return self.all_weights is not None and self.all_weights.dtype != bool
@@ -152,7 +171,7 @@ class Window:
         return jnp.broadcast_to(part, (self.designs.size, *sizes[1:]))
 
 
-def lone_axes(m: int, d: int) -> tuple[int, ...]:
+def lone_axes(d: int, m: int) -> tuple[int, ...]:
     return tuple(axis for axis, size in ((-2, m), (-1, d)) if size == 1)
 
 

@@ -15,6 +15,8 @@ class Tuning(NamedTuple):
     looped_predictors: int
     """Up to here a large batch is factored in one loop, where LAPACK would pay a call a matrix."""
     large_batch: int = 64
+    small_work: int = 500_000
+    """Up to this many products, double words are so quick that refining is not worth compiling."""
 
 
 # Measured with examples/benchmarks. The chunks fit the cache, and XLA stops fusing at 11.

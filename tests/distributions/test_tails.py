@@ -9,6 +9,7 @@ import pytest
 
 import jaxreg
 
+pytestmark = pytest.mark.optimised
 TAILS = np.array([1e-30, 1e-12, 1e-5, 1e-3, 0.01, 0.02, 0.04, 0.07, 0.12, 0.2, 0.3, 0.45, 0.499])
 
 

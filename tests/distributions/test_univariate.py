@@ -32,6 +32,7 @@ def test_moments_that_do_not_exist_are_not_finite():
     assert jaxreg.InverseGamma(1, 1).mean == np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "method", "at"),
     [

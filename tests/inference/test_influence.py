@@ -87,6 +87,28 @@ def test_a_gross_outlier_is_measured_against_the_other_rows(column, dtype, size)
     )
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("prior", [jaxreg.Reference(), jaxreg.GPrior(9)])
+def test_held_out_or_shuffled_rows_are_refused(prior, dtype):
+    X, y = (a.astype(dtype) for a in regression(n=2000, p=2))
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        fitted, other = rng.permutation(2000).reshape(2, -1)
+        post = jaxreg.fit(X[fitted], y[fitted], prior=prior)
+        assert np.isfinite(jaxreg.leave_one_out(post, X[fitted[::-1]], y[fitted[::-1]]).loc).all()
+        for rows in ((X[other], y[other]), (X[fitted], y[fitted[::-1]])):
+            with pytest.raises(ValueError, match="residuals"):
+                jaxreg.leave_one_out(post, *rows)
+
+
+def test_a_column_of_responses_cannot_be_scored_against_every_row():
+    Y = y[:, None]
+    for law in (jaxreg.leave_one_out(jaxreg.fit(X, Y), X, Y), jaxreg.predict(jaxreg.fit(X, y), X)):
+        with pytest.raises(ValueError, match=r"y\.T"):
+            law.log_prob(Y)
+        assert law.log_prob(Y.T).size == 14
+
+
 def test_another_response_is_refused():
     with pytest.raises(ValueError, match="residuals"):
         jaxreg.influence(jaxreg.fit(X, y), X, 2 * y)

@@ -29,6 +29,32 @@ def test_predictions_follow_the_textbook(intercept):
     )
 
 
+@pytest.mark.parametrize("kind", ["predict", "predict_mean", "predict_joint"])
+def test_draws_of_new_rows_are_joint(kind):
+    exact, rows = exact_fit(X, y), 3 * NEW
+    options = {} if kind == "predict_mean" else {"weights": NEW_WEIGHTS}
+    law = getattr(jaxreg, kind)(jaxreg.fit(X, np.c_[-y, y]), rows, **options)
+    scale = exact.s**2 * (
+        design(rows) @ exact.V @ design(rows).T + np.diag(1 / NEW_WEIGHTS) * bool(options)
+    )
+    misses = law.sample(jax.random.key(0), 20_000)[:, 1] - design(rows) @ exact.coef
+    rows[:] = 0  # the caller's own array
+    assert_allclose(
+        law.sample(jax.random.key(0), 20_000)[:, 1] - misses, np.tile(law.loc[1], (20_000, 1))
+    )
+    form = np.einsum("ni,ij,nj->n", misses, np.linalg.inv(scale), misses) / 4
+    assert stats.kstest(form, stats.f(4, exact.df).cdf).pvalue > 1e-3
+
+
+def test_the_joint_density_of_many_rows_needs_no_square_matrix():
+    (X_new, y_new), post = regression(n=50_000), jaxreg.fit(X, y)
+    both = jaxreg.fit(np.r_[X, X_new], np.r_[y, y_new])
+    joint = jaxreg.predict_joint(post, X_new)
+    assert_allclose(joint.log_prob(y_new), both.log_marginal - post.log_marginal)
+    with pytest.raises(ValueError, match="limit of 20,000"):
+        _ = joint.scale_matrix
+
+
 def test_the_straight_line_formulas_hold_far_from_the_origin():
     x = np.arange(30.0)
     post, at, sxx = jaxreg.fit(x + 1e12, y), np.array([3.0, 40]), 30 * x.var()

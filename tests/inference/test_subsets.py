@@ -100,4 +100,4 @@ def test_too_many_models_and_dependent_kept_columns_are_refused():
 
 def test_a_column_that_float32_has_flattened_is_not_taken_for_singular(float32):
     with pytest.raises(jaxreg.FitError, match="float32"):
-        jaxreg.all_subsets(np.c_[1.7e9 + 100 * X[:, 0], X[:, 1]], y)
+        jaxreg.all_subsets(np.c_[1.7e9 + 100 * X[:, 0], X[:, 1]].astype(np.float32), y)

@@ -68,6 +68,44 @@ def test_a_stray_hyperparameter_gives_no_density_and_does_not_raise():
     assert log_density(model, (), {}, {"log_g": 1000.0})[0] == -np.inf
 
 
+@pytest.mark.parametrize(
+    "handler",
+    [
+        lambda: numpyro.plate("row", 16),
+        lambda: numpyro.plate("row", 16, subsample_size=1),
+        lambda: numpyro.handlers.mask(mask=np.arange(16) < 9),
+    ],
+)
+def test_a_handler_over_rows_cannot_multiply_the_evidence(handler):
+    def model():
+        with handler():
+            mcmc.collapsed("y", X, y, prior=jaxreg.GPrior(16))
+
+    with pytest.raises(ValueError, match="plate or a mask"):
+        log_density(numpyro.handlers.seed(model, 0), (), {}, {})
+
+
+def test_a_plate_over_responses_counts_each_once():
+    def model():
+        with numpyro.plate("response", 2):
+            mcmc.collapsed("y", X, np.c_[y, -y], prior=jaxreg.GPrior(16))
+
+    want = 2 * jaxreg.fit(X, y, prior=jaxreg.GPrior(16)).log_marginal
+    assert_allclose(log_density(model, (), {}, {})[0], want)
+
+
+def test_float32_refuses_a_block_that_it_cannot_sample(float32):
+    for data in (np.zeros((2, 2_000_000)), (X[:, 0], np.float32(1e6 + y))):
+        with pytest.raises(jaxreg.FitError, match="jax_enable_x64"):
+            mcmc.collapsed("y", *data, prior=jaxreg.Reference())
+
+
+def test_a_prediction_is_still_drawn_jointly_in_numpyro():
+    law = mcmc.to_numpyro(jaxreg.predict_mean(jaxreg.fit(X, y), X[[0, 0]]))
+    draws = jax.jit(lambda law: law.sample(jax.random.key(0), (5,)))(law)
+    assert_allclose(draws[:, 0], draws[:, 1])
+
+
 def test_samples_grouped_by_chain_are_refused():
     with pytest.raises(ValueError, match="grouped by chain"):
         mcmc.collapsed_posteriors(hinge_model, {"knot": np.zeros((2, 16))})

@@ -69,6 +69,7 @@ def test_the_model_predicts_and_gives_pointwise_likelihoods():
     assert stats.kstest(prior_draws[:, 0], stats.t(4, 1, 2).cdf).pvalue > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "options"),
     [
@@ -87,12 +88,14 @@ def test_it_agrees(data, options):
     assert report.draws["phi"].shape == (4, 2000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1e-15, 1e15])
 def test_it_agrees_on_longley_in_float32_in_any_units(float32, unit):
     X, y = dataset("longley")
     assert check(X, y * unit).verdict == "agree"
 
 
+@pytest.mark.slow
 def test_new_data_of_the_same_shape_do_not_compile_again(caplog):
     check(X, y)
     with jax.log_compiles():
@@ -100,6 +103,7 @@ def test_new_data_of_the_same_shape_do_not_compile_again(caplog):
     assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flat_on", ["sigma", "phi"])
 def test_a_wrong_prior_is_caught(flat_on):
     def model(X, y):
@@ -124,6 +128,7 @@ def test_right_marginals_with_the_wrong_dependence_are_caught():
     assert mcmc.compare(post, {"beta": first.beta, "phi": second.phi}).verdict == "disagree"
 
 
+@pytest.mark.slow
 def test_unconverged_or_short_chains_are_inconclusive():
     longley = dataset("longley")
     assert mcmc.compare(jaxreg.fit(*longley), nuts(mcmc.model, *longley)).verdict == "inconclusive"

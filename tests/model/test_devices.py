@@ -16,6 +16,10 @@ from oracle import exact_fit, regression, relative_error
 
 import jaxreg
 
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(len(jax.devices("cpu")) < 4, reason="needs JAX_NUM_CPU_DEVICES=4"),
+]
 X, y = regression(n=4000, p=2)
 X[:, 1] = np.arange(4000) >= 3500  # so that three devices' rows are singular alone
 EXACT = exact_fit(X, y)
@@ -125,6 +129,7 @@ import sys, jax, numpy as np, jaxreg
 from jax.sharding import NamedSharding, PartitionSpec
 port, rank = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 1)
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 rows = NamedSharding(jax.make_mesh((2,), ("rows",)), PartitionSpec("rows"))

@@ -34,7 +34,7 @@ def test_a_long_stream_may_reuse_its_arrays():
         ((X[:, :2], y), "Block 1: It has 2 predictors"),
         ((X, y[:3]), "Block 1: X and y"),
         ((X, np.where(np.arange(40) == 7, np.nan, y)), r"Block 1: .*y \(row 7\)"),
-        ((pd.DataFrame(X, columns=list("bacdef")), y), "Block 1: It has the columns"),
+        ((pd.DataFrame(X, columns=list("bzcdef")), y), "Block 1: X lacks column 'a'"),
         (X, "Block 1: Expected"),
     ],
 )

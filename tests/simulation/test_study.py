@@ -82,8 +82,8 @@ def test_measures_are_those_of_the_kept_replicates_however_the_work_is_divided()
     ok = study.results.status == Status.OK
     error, se = study.results.error[ok], study.results.se[ok]
     assert study.failures == {Status.RANK_DEFICIENT: (~ok).sum()}
-    assert_allclose(study.bias, [error.mean(0), stats.sem(error)])
-    assert_allclose(study.mse, [(error**2).mean(0), stats.sem(error**2)])
+    assert_allclose(study.bias[:2], [error.mean(0), stats.sem(error)])
+    assert_allclose(study.mse[:2], [(error**2).mean(0), stats.sem(error**2)])
     assert_allclose(study.empirical_se.value, error.std(0, ddof=1))
     assert_allclose(study.model_se.value, np.sqrt((se**2).mean(0)))
     assert "failed as RANK_DEFICIENT" in str(study)
@@ -173,6 +173,47 @@ def test_randomness_from_anywhere_but_the_key_is_refused(noise):
     rng = np.random.default_rng(0)
     with pytest.raises(ValueError, match=r"jax\.random"):
         simulation.run(KEY, lambda key: (YEARS, noise(key, rng), [0, 0]), 8)
+
+
+def test_a_large_fixed_design_is_part_of_the_program_and_a_repeat_is_not_compiled(caplog):
+    Z = np.random.default_rng(0).normal(size=(100, 3))
+
+    def model_se(X):
+        return simulation.run(
+            KEY, lambda key: (X, jax.random.normal(key, (100,)), np.zeros(4)), 50
+        ).model_se.value[1:]
+
+    assert_allclose(model_se(Z) / model_se(100 * Z), 100)
+    with jax.log_compiles():
+        model_se(Z.copy())
+    assert not [r for r in caplog.records if "Finished XLA compilation" in r.getMessage()]
+
+
+def test_imprecise_replicates_cannot_select_the_rest(float32):
+    def generate(key, noise):
+        x = jnp.arange(5.0)
+        return x, 1000 + x + noise * jax.random.normal(key, (5,)), [1000, 1]
+
+    with pytest.raises(jaxreg.FitError, match=r"would bias.*jax_enable_x64"):
+        simulation.grid(KEY, generate, 20_000, {"noise": [1.0, 0.01]})
+    study = simulation.grid(KEY, generate, 20_000, {"noise": [0.2]})
+    assert study.failures[Status.IMPRECISE] < 30
+    assert within(study.coverage, 0.95)
+
+
+def test_an_undefined_statistic_is_left_out_of_its_own_mean_alone():
+    def statistics(key, post, made):
+        return {
+            "rare": jnp.where(jax.random.uniform(key) < 0.02, 1e6 + post.s, jnp.nan),
+            "s": post.s,
+        }
+
+    study = simulation.run(KEY, trend, 2000, statistics=statistics, keep=True, block_size=10)
+    rare = study.results.statistics["rare"]
+    rare = rare[~np.isnan(rare)]
+    assert_allclose(study.statistics["rare"], [rare.mean(), stats.sem(rare), len(rare)])
+    assert study.statistics["s"].replicates == study.coverage.replicates[0] == 2000
+    assert study.to_frame().set_index("measure").replicates["rare"] == len(rare)
 
 
 def test_a_changed_callback_is_noticed():

@@ -1,44 +1,51 @@
 """Work that is cut into chunks gives what it gives whole, in memory that does not grow with it."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import design, exact_fit, regression, relative_error
+from oracle import Exact, design, exact_fit, regression, relative_error
 
 import jaxreg
-from jaxreg._jax import chunks
+from jaxreg._inference import projection
+from jaxreg._least_squares import schedule, tuning
 
 RNG = np.random.default_rng(0)
 
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "chunk_values", lambda: 8)
+    tiny = tuning.CPU._replace(chunk=1024, hard_chunk=2048, small_work=0, large_batch=4)
+    monkeypatch.setattr(tuning, "CPU", tiny)
+    monkeypatch.setattr(schedule, "CPU", tiny)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
-def test_nested_maps_and_their_derivatives_are_unchanged(tiny_chunks):
-    def plain(a, b, count):
-        return {
-            "both": jnp.sin(a) * b.sum(),
-            "one": b**2,
-            "count": count + 1,
-            "neither": jnp.ones(2),
-        }
+@pytest.mark.parametrize(("designs", "n", "m"), [(203, 9, 1), (3, 700, 1), (2, 20, 75), (70, 9, 3)])
+def test_every_loop_covers_all_its_entries_once(tiny_chunks, designs, n, m):
+    X, Y, w = (
+        RNG.normal(size=(designs, n, 2)),
+        RNG.normal(size=(designs, n, m)),
+        RNG.random((designs, n)),
+    )
+    X[1::3, :, 1] = X[1::3, :, 0] + 1e-6 * X[1::3, :, 1]
+    Y[::2, :, -1] = X[::2, :, 0] + 1e-6 * Y[::2, :, -1]
 
-    def outcome(function):
-        nested = jax.vmap(jax.vmap(function, (0, None, None)), (1, 0, None))
+    def answers(X, Y, w):
+        post = jaxreg.fit(X, Y, weights=w)
+        return Exact(post.coef, post.se, post.s, *[None] * 3)
 
-        def score(a, b):
-            return sum(jnp.sum(nested(a, b, 3)[name] ** 2) for name in ("both", "one"))
-
-        return nested(a, b, 3), jax.grad(score, (0, 1))(a, b), jax.hessian(score, 1)(a, b)
-
-    a, b = RNG.normal(size=(23, 7, 2)), RNG.normal(size=(7, 3))
-    chunked = jax.jit(chunks.chunked_under_vmap(plain, held=4))
-    assert "scan" in str(jax.make_jaxpr(jax.vmap(chunked, (0, None, None)))(a[:, 0], b[0], 3))
-    jax.tree.map(lambda x, y: assert_allclose(x, y, rtol=1e-13), outcome(chunked), outcome(plain))
+    found = jax.device_get(jax.jit(jax.vmap(answers))(X, Y, w))
+    for i, j in itertools.product(
+        sorted({0, 1, designs // 2, designs - 2, designs - 1}), {0, m - 1}
+    ):
+        one = jax.tree.map(lambda a, at=(i, j): a[at], found)
+        assert relative_error(one, exact_fit(X[i], Y[i, :, j], w[i])) < 1e-12
 
 
 def test_a_long_batch_is_right_at_both_ends_and_fails_member_by_member():
@@ -47,9 +54,7 @@ def test_a_long_batch_is_right_at_both_ends_and_fails_member_by_member():
     posts = jax.vmap(jaxreg.fit)(X, y)
     assert np.flatnonzero(posts.status).tolist() == [30_000, 59_999]
     for i in (0, 29_999, -1):
-        assert (
-            relative_error(jax.tree.map(lambda a, i=i: a[i], posts), exact_fit(X[i], y[i])) < 1e-12
-        )
+        assert relative_error(posts[i], exact_fit(X[i], y[i])) < 1e-12
 
 
 @pytest.mark.parametrize("axes", [(0, 0), (None, 0)])
@@ -60,6 +65,7 @@ def test_temporary_memory_does_not_grow_with_the_batch(axes):
         program = fit.lower(X, jax.ShapeDtypeStruct((count, 50), float)).compile()
         return program.memory_analysis().temp_size_in_bytes
 
+    # Beyond the chunks, it holds a flag and a place in a queue for each design.
     assert held(10**7) < 10**8
 
 
@@ -84,13 +90,13 @@ def test_answers_for_many_rows_and_their_gradients_match_the_formulas():
 
 
 def test_chunks_work_inside_shard_map(tiny_chunks):
-    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
 
     @jax.shard_map(mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
     def scaled(X):
-        return chunks.map_rows(jnp.multiply, 3.0, X)
+        return projection.map_rows(jnp.multiply, 3.0, X)
 
-    X = RNG.normal(size=(44, 1))
+    X = RNG.normal(size=(4444, 1))
     assert_allclose(jax.jit(scaled)(X), 3 * X)
 
 

@@ -36,6 +36,7 @@ def in_pieces(X, y, w, intercept):
     return results(jaxreg.posterior(jaxreg.merge(*pieces), intercept=intercept))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("route", [whole, in_pieces])
 def test_second_derivatives_in_both_modes_match_finite_differences(route, intercept):

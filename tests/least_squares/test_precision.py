@@ -1,6 +1,6 @@
 """The precision contract, on both sides of every switch between kernels."""
 
-import functools
+import collections
 
 import jax
 import numpy as np
@@ -10,8 +10,9 @@ from oracle import awkward_regression, dataset, design, exact_fit, regression, r
 import jaxreg
 from jaxreg import Status
 
-# Rows (one block up to 256), predictors (fused up to 10, or 23 in a large batch), batch (large
-# from 64), and options. The last four are large enough for the second pass.
+pytestmark = pytest.mark.optimised
+# Rows (one block up to 256), predictors (fused up to 10), batch (large from 64), and options. The
+# last four are large enough for the second method.
 CASES = [
     (9, 1, 70, None, True),
     (40, 4, 70, "weights", False),
@@ -19,12 +20,22 @@ CASES = [
     (257, 3, 20, "weights", True),
     (50, 10, 8, None, True),
     (50, 11, 8, "weights", True),
-    (300, 16, 4, "mask", False),
+    (300, 16, 6, "mask", False),
     (301, 4, 70, "weights", True),
-    (31, 12, 64, "mask", True),
+    (48, 12, 64, "mask", True),
     (300, 13, 10, None, True),
 ]
+EACH_CASE = pytest.mark.parametrize(
+    ("n", "p", "batch", "rows", "intercept"),
+    [
+        case if i in (0, 7) else pytest.param(*case, marks=pytest.mark.slow)
+        for i, case in enumerate(CASES)
+    ],
+)
 NARROWER = {"most_condition": 4, "most_offset": 4, "least_noise": -4}
+
+
+Answers = collections.namedtuple("Answers", "coef se s log_marginal status ok")
 
 
 def draw(n, p, batch, rows, **ranges):
@@ -39,15 +50,18 @@ def draw(n, p, batch, rows, **ranges):
 
 def fit_each(X, y, w, rows, intercept):
     options = {} if rows is None else {rows: w}
-    posts = jax.device_get(
-        jax.vmap(functools.partial(jaxreg.fit, intercept=intercept))(X, y, **options)
-    )
+
+    def answers(X, y, options):
+        post = jaxreg.fit(X, y, intercept=intercept, **options)
+        return Answers(post.coef, post.se, post.s, post.log_marginal, post.status, post.ok)
+
+    posts = jax.device_get(jax.jit(jax.vmap(answers))(X, y, options))
     for i in range(len(X)):
         weights = None if w is None else w[i]
         yield jax.tree.map(lambda a, i=i: a[i], posts), exact_fit(X[i], y[i], weights, intercept)
 
 
-@pytest.mark.parametrize(("n", "p", "batch", "rows", "intercept"), CASES)
+@EACH_CASE
 def test_float64_has_twelve_digits_at_any_scale(n, p, batch, rows, intercept):
     ranges = (
         {"most_scale": 150}
@@ -62,7 +76,7 @@ def test_float64_has_twelve_digits_at_any_scale(n, p, batch, rows, intercept):
         )
 
 
-@pytest.mark.parametrize(("n", "p", "batch", "rows", "intercept"), CASES)
+@EACH_CASE
 def test_float32_is_right_for_the_unrounded_data_or_fails(float32, n, p, batch, rows, intercept):
     results = fit_each(*draw(n, p, batch, rows, **NARROWER), rows, intercept)
     passed = [(post, exact) for post, exact in results if post.ok]
@@ -74,7 +88,9 @@ def test_float32_is_right_for_the_unrounded_data_or_fails(float32, n, p, batch, 
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize(("n", "p"), [(8, 3), (250, 2), (700, 6)])
+@pytest.mark.parametrize(
+    ("n", "p"), [(8, 3), *(pytest.param(*s, marks=pytest.mark.slow) for s in [(250, 2), (700, 6)])]
+)
 def test_dependence_is_always_found(n, p, dtype):
     rng = np.random.default_rng(n)
     X = rng.standard_t(3, size=(300, n, p)) + rng.choice([0, 0, 30], size=(300, 1, p))
@@ -82,10 +98,10 @@ def test_dependence_is_always_found(n, p, dtype):
     X[::3, :2, 0] = 0, 1
     X = X.astype(dtype)
     derived = np.einsum("bnp,bp->bn", X[..., 1:], rng.normal(size=(300, p - 1))).astype(dtype)
-    fit = jax.vmap(jaxreg.fit)
-    exact = fit(X.copy(), derived).status
+    fit = jax.jit(jax.vmap(lambda X, y: jaxreg.fit(X, y).status))
+    exact = np.asarray(fit(X.copy(), derived))
     X[..., 0] = derived
-    singular = fit(X, rng.normal(size=(300, n)).astype(dtype)).status
+    singular = fit(X, rng.normal(size=(300, n)).astype(dtype))
     assert set(singular.tolist()) == {Status.RANK_DEFICIENT}
     assert np.mean(np.asarray(exact) == Status.EXACT_FIT) > 0.99
     assert Status.OK not in exact.tolist()
@@ -119,7 +135,7 @@ def test_months_and_julian_days_work_in_float32(float32, first, count):
 def test_float32_that_has_lost_the_data_says_how_to_get_float64(float32):
     X, y = regression()
     with pytest.raises(jaxreg.FitError, match="jax_enable_x64") as caught:
-        jaxreg.fit(X, y + 1e7)
+        jaxreg.fit(X, np.float32(y + 1e7))
     assert caught.value.status == Status.IMPRECISE
 
 
@@ -140,8 +156,7 @@ def test_many_responses_are_each_as_accurate_as_one():
     Y[:, 300], Y[:, -1] = X[:, 0] + 1e-3 * Y[:, 0], X[:, 1] + 1e-11 * Y[:, 0]
     posts = jaxreg.fit(X, Y)
     for i in (0, 299, 300, 15_000, -2, -1):
-        post = jax.tree.map(lambda a, i=i: a[i], posts)
-        assert relative_error(post, exact_fit(X, Y[:, i])) < 1e-12
+        assert relative_error(posts[i], exact_fit(X, Y[:, i])) < 1e-12
 
 
 def test_beyond_a_condition_of_1e8_it_has_at_least_the_digits_of_qr():
@@ -164,12 +179,12 @@ def test_float32_does_not_count_on_rounding_errors_that_cannot_average_out(float
     if case == "a few heavy rows":
         x, weights[:4] = 1000 + z, 1e4
     else:
-        x = 9e6 + rng.random((300, 1)) + (z > 0) * rng.uniform(200, 400, (300, 1))
-    signal = (x - x.mean()) / x.std() * np.geomspace(1, 3000, 300)[:, None]
+        x = 9e6 + rng.random((300, 1)) + (z > 0) * rng.uniform(2000, 4000, (300, 1))
+    signal = (x - x.mean()) / x.std() * np.geomspace(0.01, 3000, 300)[:, None]
     y = signal + rng.normal(size=x.shape) / np.sqrt(weights)
-    posts = jax.vmap(lambda x, y: jaxreg.fit(x, y, weights=weights))(x, y)
+    posts = jax.device_get(jax.vmap(lambda x, y: jaxreg.fit(x, y, weights=weights))(x, y))
     passed = np.flatnonzero(posts.ok)
     for i in passed:
         slope = np.polyfit(x[i] - x.mean(), y[i], 1, w=np.sqrt(weights))[0]
         assert abs(posts.coef[i, 1] - slope) < 0.05 * posts.se[i, 1]
-    assert len(passed) or case != "a few heavy rows"
+    assert 0 < len(passed) < 300
