@@ -1,8 +1,10 @@
 """Most tests run in float64 with strict promotion, on one device, and with LLVM's optimiser off.
 
-That halves the time spent compiling. Those marked `optimised` have it on, since it can change
-rounding, and those that use `defaults` run exactly as a user's program does.
+That saves a third of the compiling. Modules marked `optimised` have it on, since it can change
+rounding, and those that use `defaults` have a user's settings.
 """
+
+import itertools
 
 import jax
 import pytest
@@ -12,6 +14,7 @@ STRICT = {
     "jax_numpy_rank_promotion": "raise",
     "jax_numpy_dtype_promotion": "strict",
 }
+_MODULES = itertools.count(1)
 DEFAULTS = {name: jax.config.values[name] for name in STRICT}
 
 
@@ -33,11 +36,14 @@ def _share_compiled_programs(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def _compile_for_the_module(request):
-    """Each program maps memory, and a process may hold only so many mappings."""
-    optimised = request.node.get_closest_marker("optimised") is not None
-    jax.config.update("jax_disable_most_optimizations", not optimised)
-    yield
-    jax.clear_caches()
+    """Programs are forgotten now and then: each maps memory, and Linux limits the mappings."""
+    unoptimised = request.node.get_closest_marker("optimised") is None
+    if (
+        unoptimised != jax.config.values["jax_disable_most_optimizations"]
+        or next(_MODULES) % 5 == 0
+    ):
+        jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", unoptimised)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import re
 import pytest
 from oracle import ROOT
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 PAGES = {
     path.name: blocks
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,7 +15,6 @@ PAGES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("defaults")
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs_and_prints_what_it_shows(page, monkeypatch, capsys):

@@ -46,6 +46,11 @@ def _total_rule(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tup
     return _total(primals[0], axis), tangents[0].sum(axis)
 
 
+def long_total(terms: Array, axis: int) -> Array:
+    """As two sums, since XLA splits one long reduction into stages and stores its terms."""
+    return lax.add(*reduce_each([jnp.maximum(terms, 0), jnp.minimum(terms, 0)], lax.add, axis))
+
+
 def largest(sizes: Array, axis: int = -1) -> Array:
     """The maximum of numbers that are not negative: 0 if there are none, NaN if one is.
 

@@ -41,10 +41,11 @@ def map_chunks(
     size: int,
     axis: int = 0,
     add: Callable[[T, T], T] | None = None,
+    over: T | None = None,
 ) -> T:
     """`function` of chunks that cover `count` entries, joined along `axis` or else `add`ed up.
 
-    Reverse-mode derivatives of the loop take quadratic time: see `with_derivative_of`.
+    Joined results can be written `over` earlier ones. Reverse-mode derivatives of the loop take quadratic time: see `with_derivative_of`.
     """
     if count <= max(size, 1):
         return function(Chunk(np.int32(0), count))
@@ -69,7 +70,7 @@ def map_chunks(
 
         return add(done, chunk(step)) if add else jax.tree.map(place, done, chunk(step))
 
-    start = jax.tree.map(blank, chunk.eval_shape(np.int32(0)))
+    start = over or jax.tree.map(blank, chunk.eval_shape(np.int32(0)))
     return lax.scan(lambda done, i: (next_chunk(i, done), None), start, lax.iota(jnp.int32, steps))[
         0
     ]

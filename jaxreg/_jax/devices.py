@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 
@@ -54,10 +54,7 @@ class Spread:
 
 def is_spread(arrays: Iterable[Any]) -> bool:
     """For arrays that are not traced, and much quicker than `Spread`."""
-    return any(
-        isinstance(a, jax.Array) and not isinstance(a.sharding, SingleDeviceSharding)
-        for a in arrays
-    )
+    return any(isinstance(a, jax.Array) and not jax.typeof(a).sharding.mesh.empty for a in arrays)
 
 
 def whatever_the_sharding(function: Callable[..., T], *arguments: Any) -> T:

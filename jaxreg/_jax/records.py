@@ -58,6 +58,8 @@ def shared() -> Any:
 
 def roles(tree: Any, is_shared: bool = False) -> Any:
     """For each leaf, whether it lies in a `shared` field."""
+    if type(tree) is tuple:
+        return tuple(roles(part, is_shared) for part in tree)
     if is_shared or not dataclasses.is_dataclass(tree):
         return jax.tree.map(lambda _: is_shared, tree)
     fields = [field for field in dataclasses.fields(tree) if not field.metadata.get("static")]

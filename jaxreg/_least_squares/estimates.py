@@ -39,7 +39,8 @@ def concluded(
         x, y = (replace(c, magnitude=None, eps=None, ties=None) for c in (sums.x, sums.y))
         if coarse:
             x, y = (
-                replace(c, ties=ties) for c, ties in zip((x, y), tie_rates(window), strict=True)
+                replace(c, ties=ties)
+                for c, ties in zip((x, y), tie_rates(window, problem.independent), strict=True)
             )
         sums = replace(
             sums,
@@ -84,7 +85,9 @@ def completed(problem: Problem, solution: Solution) -> Solution:
             y=replace(sums.y, square=sums.yy.high),
         )
     sums, factor = _as_given(problem, sums, solution.factor)
-    sums, is_sound = sums.checked() if problem.rows else sums, solution.design_status == Status.OK
+    sums = sums.checked() if problem.rows else sums
+    # An imprecise design keeps its factor, which is finite and shows what is blurred.
+    is_sound = (solution.design_status == Status.OK) | (solution.design_status == Status.IMPRECISE)
     factor = factor.with_stand_ins(is_sound, is_sound & sums.y_is_finite).about(
         sums, problem.intercept
     )

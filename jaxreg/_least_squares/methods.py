@@ -91,7 +91,7 @@ def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning
             sums, rss_error=rss_error, suits_intercept=jnp.full_like(is_sound, intercept)
         )
     state = State(sums, factor, jnp.full(holds.shape, Method.ONE_PASS, jnp.int8), holds)
-    if window and problem.thorough and window.work > tuning.small_work:
+    if window and not problem.only and window.work > tuning.small_work:
         state = _refined(problem, window, state, ~holds & is_sound & in_range, loss, tuning)
     return state._replace(is_settled=state.is_settled & is_sound)
 

@@ -47,7 +47,7 @@ class Problem:
     columns: Bool[Array, " p"] | None = shared()  # those that are wanted, if not all
     intercept: bool = static()
     independent: bool = static()  # whether to leave out the columns that would make it fail
-    thorough: bool = static()  # if False, only the first method is compiled
+    only: Method | None = static()  # a method to compile alone, with no other behind it
 
     @property
     def p(self) -> int:
@@ -87,7 +87,7 @@ class Solution:
     status: Int[Array, ""]
     estimates: Estimates
     method: Int[Array, ""]
-    is_settled: Bool[Array, ""]  # False if it was not `thorough`, and needed to be
+    is_settled: Bool[Array, ""]  # False if it needed more than the `only` method that it was given
 
     @staticmethod
     def layout(problem: Problem) -> Solution:

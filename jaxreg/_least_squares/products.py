@@ -187,12 +187,12 @@ def exact_products(window: Window, shifts: tuple, units: tuple, tuning: Tuning) 
         apart = slices.reshape(*slices.shape[:3], 3, q + m)
         left = slices if m == 1 else apart[..., :q].reshape(*slices.shape[:3], 3 * q)
         pairs = matmul(left.mT, slices).reshape(*slices.shape[:2], 3, -1, 3, q + m)
-        found = _rejoined(pairs.transpose(2, 4, 3, 5, 0, 1))
+        found = _rejoined(pairs.transpose(2, 4, 1, 3, 5, 0))
         if m == 1:
             own = found[q:, q:]
         else:
             squares = (apart[..., None, q:] * apart[..., None, :, q:]).sum(2)
-            own = _rejoined(squares.transpose(2, 3, 4, 0, 1))[None]
+            own = _rejoined(squares.transpose(2, 3, 1, 4, 0))[None]
         return Products(found[:q, :q, None], found[:q, q:], own)
 
     given = (jnp.zeros_like(units[0]), *shifts), tuple(map(reciprocal, units))
@@ -201,6 +201,6 @@ def exact_products(window: Window, shifts: tuple, units: tuple, tuning: Tuning) 
     )
 
 
-def _rejoined(pairs: Float[Array, "3 3 ... blocks"]) -> Double:
+def _rejoined(pairs: Float[Array, "3 3 blocks ..."]) -> Double:
     (aa, ab, ac), (ba, bb, bc), (ca, cb, cc) = pairs
-    return total(exact_sum(aa, ab + ba) + exact_sum(bb, (ac + ca) + ((bc + cb) + cc)), -1)
+    return total(exact_sum(aa, ab + ba) + exact_sum(bb, (ac + ca) + ((bc + cb) + cc)), 0)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._arithmetic.double import Double
-from jaxreg._arithmetic.reductions import largest, largest_magnitude, total
+from jaxreg._arithmetic.reductions import largest, largest_magnitude, long_total, total
 from jaxreg._jax.chunks import Chunk, map_chunks
 from jaxreg._least_squares.accuracy import BLOCK_ROWS, block_length
 from jaxreg._least_squares.problem import Rows
@@ -198,9 +198,9 @@ def typical_row(
         share = jnp.full((d, some[0].shape[1], 1), 1 / some[0].shape[1], X.dtype)
         if weights is not None:
             share = weights.astype(X.dtype)
-            share /= total(share, 1)[:, None] + top.astype(X.dtype) * int(sampled)  # type: ignore[union-attr]
+            share /= long_total(share, 1)[:, None] + top.astype(X.dtype) * int(sampled)  # type: ignore[union-attr]
         X, Y = (
-            anchor + total(jnp.where(share > 0, share * (values - anchor), 0), 1)[:, None]
+            anchor + long_total(jnp.where(share > 0, share * (values - anchor), 0), 1)[:, None]
             for anchor, values in zip((X, Y), some, strict=True)
         )
     return window.inward((X.transpose(2, 1, 0), Y.transpose(1, 2, 0)))

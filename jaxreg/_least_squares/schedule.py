@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._arithmetic.reductions import some, total
+from jaxreg._arithmetic.reductions import some
 from jaxreg._jax.chunks import Chunk, map_chunks
 from jaxreg._jax.records import replace, roles
 from jaxreg._least_squares.accuracy import BLOCK_ROWS
 from jaxreg._least_squares.estimates import completed, concluded
 from jaxreg._least_squares.methods import State, in_double_words, in_working_precision
-from jaxreg._least_squares.problem import Problem, Solution
+from jaxreg._least_squares.problem import Method, Problem, Solution
 from jaxreg._least_squares.rows import Window, lone_axes, take
 from jaxreg._least_squares.tuning import CPU, GPU, Tuning
 
@@ -30,15 +30,20 @@ def solve_batch(batch: Problem, on_cpu: bool) -> Solution:
     rest = replace(batch, rows=rows and replace(rows, X=None, y=None, weights=None))
 
     def by(
-        method: Callable[..., State], rest: Problem, window: Window | None, designs: int
+        method: Callable[..., State],
+        rest: Problem,
+        window: Window | None,
+        designs: int,
+        over: Any = None,
     ) -> Solution:
-        return _in_chunks(method, rest, window, (designs, responses), p, tuning)
+        return _in_chunks(method, rest, window, (designs, responses), p, tuning, over)
 
-    if window and batch.columns is None and window.shape[1] <= p + batch.intercept:
-        solved = by(in_double_words, rest, window, designs)  # no row is left to judge one pass by
+    has_no_spare_row = window and batch.columns is None and window.shape[1] <= p + batch.intercept
+    if has_no_spare_row or batch.only == Method.DOUBLE_WORDS:
+        solved = by(in_double_words, rest, window, designs)
     else:
         solved = by(in_working_precision, rest, window, designs)
-        if batch.thorough:
+        if not batch.only:
             held = (p + 1 + responses) * (4 * (window.shape[1] if window else 0) + 16 * (p + 1))
             solved = _redo(
                 lambda *part: by(in_double_words, *part),
@@ -60,7 +65,9 @@ def _redo(
 ) -> Solution:
     """Replace each design that is not settled, `size` at a time. The others cost nothing."""
     needed, designs = ~solved.is_settled.all(1), len(solved.is_settled)
-    if designs <= max(1, size):
+    if designs == 1:
+        return lax.cond(needed[0], lambda old: work(rest, window, 1, old), lambda old: old, solved)
+    if designs <= size:
 
         def at_once() -> Solution:
             done = work(rest, window, designs)
@@ -71,12 +78,11 @@ def _redo(
             )
 
         return lax.cond(some(needed), at_once, lambda: solved)
-    size, position = max(1, size), lax.iota(jnp.int32, designs)
-    count = total(needed.astype(jnp.float32))
+    size = max(1, size)
     order = lax.cond(
-        count > 0,
-        lambda: lax.sort(jnp.where(needed, position, designs), is_stable=False),
-        lambda: position,
+        some(needed),
+        lambda: lax.sort(jnp.where(needed, lax.iota(jnp.int32, designs), designs), is_stable=False),
+        lambda: jnp.full(designs, designs, jnp.int32),
     )
 
     def next_few(both: tuple[Array, Solution]) -> tuple[Array, Solution]:
@@ -101,6 +107,7 @@ def _in_chunks(
     shape: tuple[int, int],
     p: int,
     tuning: Tuning,
+    over: Solution | None,
 ) -> Solution:
     designs, responses = shape
     n = min(window.shape[1], BLOCK_ROWS) if window else 0
@@ -116,7 +123,7 @@ def _in_chunks(
             part = window and window.within(designs=these, responses=those)
             return _to_front(concluded(problem, part, *method(problem, part, tuning)), shape)
 
-        return map_chunks(of_responses, responses, width, axis=1)
+        return map_chunks(of_responses, responses, width, axis=1, over=over)
 
     return map_chunks(of_designs, designs, height)
 

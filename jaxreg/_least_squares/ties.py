@@ -21,15 +21,18 @@ from jaxreg._least_squares.rows import Window
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-FEW_ROWS = 128  # too few to sample, so every row is taken to be rounded alike
+FEW_ROWS = 128
 COINCIDENCE = 10  # it takes odds of 2⁻¹⁰ against rounding to trust large whole numbers
 
 
-def tie_rates(window: Window) -> tuple[Float[Array, " p"], Float[Array, " 1"]]:
-    """For each column, an estimate from above of that chance, from a fixed sample of the rows."""
+def tie_rates(window: Window, always: bool) -> tuple[Float[Array, " p"], Float[Array, " 1"]]:
+    """For each column, an estimate from above of that chance, from a fixed sample of the rows.
+
+    With few rows that would cost more than the fit, so unless asked `always` it is taken as 1.
+    """
     d, n, p, m = window.shape
     dtype = window.all_X.dtype
-    if n <= FEW_ROWS:
+    if n <= (16 if always else FEW_ROWS):
         return window.inward((jnp.ones((p, 1, d), dtype), jnp.ones((1, m, d), dtype)))
     size = min(64, 2 * math.isqrt(n))
     sample = np.sort(np.random.default_rng(0).choice(n - size, size, replace=False)) + np.arange(

@@ -11,14 +11,12 @@ import numpy as np
 from jaxreg._inputs.arrays import USE_FLOAT64
 from jaxreg._inputs.data import Data, Given
 from jaxreg._inputs.digits import is_wider, on_host
-from jaxreg._jax.records import is_traced
+from jaxreg._jax.records import is_traced, replace
 from jaxreg._least_squares import accuracy
-from jaxreg._least_squares.solve import solve
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import compiled
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Conjugate
-from jaxreg._model.reduction import posed
 from jaxreg._report.table import listing
 
 _MEND_VALUES = "Fill the values in, or leave those rows out with mask=."
@@ -181,10 +179,10 @@ def _non_finite_entries(data: Data, dtype: np.dtype, columns: Any) -> dict[str, 
 
 @compiled
 def _examine(post: Posterior) -> dict[str, Any]:
-    """What the verdicts say of the data alone."""
+    """What the verdicts say of the data."""
     moments, intercept = post.moments, post.intercept
     sums = moments._sums
-    factor = solve(posed(sums, moments._count, intercept, post._columns, True)).factor
+    factor = replace(post._factor, inverse=post._factor.inverse * sums.x.unit[None])
     return {
         "floor": accuracy.noise(sums.x, sums, intercept),
         "xx": sums.for_model(intercept)[0],

@@ -6,21 +6,21 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._inputs.arrays import as_numbers
 from jaxreg._inputs.data import Data, Given, as_given
 from jaxreg._inputs.frames import Names
 from jaxreg._inputs.names import positions
 from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
-from jaxreg._least_squares.problem import Rows
+from jaxreg._least_squares.problem import Method, Rows
 from jaxreg._model.batch import compiled, each_member, stored_once
 from jaxreg._model.diagnosis import raise_if_failed
 from jaxreg._model.moments import Moments, as_moments, reduce_rows
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Conjugate, Prior, Reference, as_prior
-from jaxreg._model.reduction import Independent, each_response, is_plain, padded
+from jaxreg._model.reduction import Independent, each_response, on_rows, one_by_one
 from jaxreg._model.update import update
 
 if TYPE_CHECKING:
@@ -80,7 +80,12 @@ def posterior(
     """
     moments, prior = as_moments(moments, "posterior(moments(X, y))"), as_prior(prior)
     columns = _as_columns(columns, moments._p, moments._names, prior)
-    post = _update_batch(moments, prior, as_flag(intercept, "intercept"), columns)
+    run = functools.partial(_update_batch, moments, prior, as_flag(intercept, "intercept"), columns)
+    post = (
+        run(None)[0]
+        if moments._batch or is_traced((moments, prior, columns))
+        else one_by_one(run, True)
+    )
     post = post._labelled(moments._labels)
     raise_if_failed(post)
     return post
@@ -88,15 +93,11 @@ def posterior(
 
 def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = None) -> Posterior:
     """`fit`, of checked arguments."""
-    data, is_settled = given.rounded(shift=intercept), False
+    data = given.rounded(shift=intercept)
     columns = _as_columns(columns, data.X.shape[1], given.labels.predictors, prior)
-    if is_plain(data, prior, columns):
-        # The methods for hard data take most of the time to compile, so try without them.
-        data = padded(data)
-        with jax.debug_nans(False), jax.debug_infs(False):  # failing here says nothing of the data
-            post, is_settled = _fit(data, prior, intercept, columns, False)
-    if is_traced(is_settled) or not np.all(np.asarray(is_settled)):
-        post = fit_data(data, prior, intercept, columns)
+    post = on_rows(
+        lambda data, only: _fit(data, prior, intercept, columns, only), data, prior, columns
+    )
     post = post._labelled(given.labels)
     raise_if_failed(post, given)
     return post
@@ -104,29 +105,31 @@ def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = Non
 
 def fit_data(data: Data, prior: Prior, intercept: bool, columns: Any = None) -> Posterior:
     """`fit`, which never raises on values."""
-    return _fit(data, prior, intercept, columns, True)[0]
+    return _fit(data, prior, intercept, columns, None)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 4))
 def _fit(
-    data: Data, prior: Prior, intercept: bool, columns: Any, thorough: bool
+    data: Data, prior: Prior, intercept: bool, columns: Any, only: Method | None
 ) -> tuple[Posterior, Array]:
     _check_not_empty(data.X.shape[1], intercept)
 
     def fit_one(rows: Rows, prior: Prior, columns: Any) -> tuple[Posterior, Array]:
-        moments, solution = reduce_rows(rows, intercept, columns, thorough)
-        return update(moments, prior, intercept, columns, solution, thorough)
+        moments, solution = reduce_rows(rows, intercept, columns, only)
+        return update(moments, prior, intercept, columns, solution, only)
 
     return each_response(fit_one, data, prior, columns)
 
 
-@functools.partial(compiled, static=(2,))
-def _update_batch(moments: Moments, prior: Prior, intercept: bool, columns: Any) -> Posterior:
+@functools.partial(compiled, static=(2, 4))
+def _update_batch(
+    moments: Moments, prior: Prior, intercept: bool, columns: Any, only: Method | None
+) -> tuple[Posterior, Array]:
     _check_not_empty(moments._p, intercept)
-    posts = each_member(
-        lambda one: update(one, prior, intercept, columns)[0], moments._batch, moments
+    results = each_member(
+        lambda one: update(one, prior, intercept, columns, None, only), moments._batch, moments
     )
-    return stored_once(posts, moments)
+    return stored_once(results, moments)
 
 
 def _as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
@@ -143,18 +146,16 @@ def _as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
     flags = (
         None
         if isinstance(columns, str)
-        else columns
-        if hasattr(columns, "shape")
+        else jnp.asarray(columns)
+        if is_traced(columns)
         else np.asarray(columns)
-        if not is_traced(columns)
-        else as_numbers(columns, "columns")
     )
-    if flags is None or flags.dtype != bool or flags.shape != (p,):
+    if flags is None or (flags.dtype != bool and p) or flags.shape != (p,):
         raise ValueError(
             f'columns must be "independent", or have True or False for each of the {p} columns of '
             f"X, as in columns=jnp.arange({p}) < 2. Got {columns!r}."
         )
-    return as_numbers(flags, "columns")
+    return flags.astype(bool)
 
 
 def _check_not_empty(p: int, intercept: bool) -> None:

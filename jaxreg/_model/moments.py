@@ -12,16 +12,16 @@ import numpy as np
 from jax import lax
 
 from jaxreg._arithmetic.double import Double
-from jaxreg._inputs.arrays import USE_FLOAT64, as_parameters, known, require
+from jaxreg._inputs.arrays import USE_FLOAT64, as_parameters, floating_type, known, require
 from jaxreg._inputs.data import Data, Labels, as_given
 from jaxreg._inputs.names import positions
 from jaxreg._jax.devices import fold, from_all
 from jaxreg._jax.records import record, replace, shared, show, static
-from jaxreg._least_squares.problem import Rows, Solution
+from jaxreg._least_squares.problem import Method, Rows, Solution
 from jaxreg._least_squares.solve import solve
-from jaxreg._least_squares.sums import Sums, bordered, combine
+from jaxreg._least_squares.sums import Columns, Sums, bordered, combine
 from jaxreg._model.batch import Named, batched, compiled, each_member, member, stored_once
-from jaxreg._model.reduction import each_response, is_plain, padded, posed, tally
+from jaxreg._model.reduction import each_response, on_rows, posed, tally
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -45,7 +45,13 @@ class Moments(Named):
     @staticmethod
     def empty(p: int, dtype: Any = float) -> Moments:
         """The moments of no rows of `p` predictors: the start of a `lax.scan`."""
-        return moments(np.empty((0, p), dtype), np.empty(0, dtype))
+        dtype = floating_type((None, np.empty(0, dtype)))
+        nothing, vector, matrix, one = (
+            Double(*np.zeros((2, *shape), dtype)) for shape in ((), (p,), (p, p), (1,))
+        )
+        x, y = (Columns.of(mean, mean.high + 1, mean.high, nothing) for mean in (vector, one))
+        sums = Sums.of(nothing, x, matrix, y, vector, one)
+        return jax.device_put(Moments(nothing, nothing, sums, dtype.name, None, None))
 
     @property
     def count(self) -> Float[Array, ""]:
@@ -98,8 +104,7 @@ def moments(
     [2. 5.]
     """
     given = as_given(X, y, weights, mask)
-    data = given.rounded(shift=True)
-    own = moments_of(padded(data) if is_plain(data) else data)
+    own = on_rows(moments_of, given.rounded(shift=True))
     return (own if axis_name is None else fold(_merge, from_all(own, axis_name)))._labelled(
         given.labels
     )
@@ -156,17 +161,23 @@ def as_moments(value: Any, example: str) -> Moments:
 
 
 def reduce_rows(
-    rows: Rows, intercept: bool, columns: Any = None, thorough: bool = True
+    rows: Rows, intercept: bool, columns: Any = None, only: Method | None = None
 ) -> tuple[Moments, Solution]:
     """The moments of one response, and the least-squares solution that vouched for them."""
     count, log_weights = tally(rows)
-    solution = solve(posed(rows, count, intercept, columns, thorough))
+    solution = solve(posed(rows, count, intercept, columns, only))
     return Moments(count, log_weights, solution.sums, rows.X.dtype.name, None, None), solution
 
 
-@jax.jit
-def moments_of(data: Data) -> Moments:
-    return each_response(lambda rows: reduce_rows(rows, intercept=True)[0], data)
+@functools.partial(jax.jit, static_argnums=1)
+def moments_of(data: Data, only: Method | None = None) -> tuple[Moments, Array]:
+    """Also whether they are settled."""
+
+    def of_response(rows: Rows) -> tuple[Moments, Array]:
+        reduced, solution = reduce_rows(rows, intercept=True, only=only)
+        return reduced, solution.is_settled
+
+    return each_response(of_response, data)
 
 
 def _in_order(piece: Moments, labels: Labels, what: str) -> Moments:

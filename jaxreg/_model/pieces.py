@@ -136,7 +136,9 @@ class _Buffer:
         self.weights[self.filled :] = 0
         is_full = self.filled == len(self.X) and not self.weighted
         rows = Data(self.X, self.y, None if is_full else self.weights, None)
-        piece = jax.block_until_ready(moments_of(self.like._replace(rows=rows).rounded(self.shift)))
+        piece = jax.block_until_ready(
+            moments_of(self.like._replace(rows=rows).rounded(self.shift))[0]
+        )
         if not np.any(piece._sums.y_is_finite):
             self._raise(Status.NON_FINITE)
         if np.all(piece._sums.has_negative_weight):

@@ -260,7 +260,7 @@ def refactored(post: Posterior, order: list[int]) -> Factor:
     """Of one least-squares fit, with its predictors in another order."""
     sums, columns = sums_of(post).select(order), post._columns
     columns = None if columns is None else columns[np.array(order)]
-    solution = solve(posed(sums, post.moments._count, post.intercept, columns, True))
+    solution = solve(posed(sums, post.moments._count, post.intercept, columns, None))
     return solution.factor.in_data_units(sums)
 
 

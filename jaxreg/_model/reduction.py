@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,12 +12,12 @@ import numpy as np
 from jax import lax
 
 from jaxreg._arithmetic.double import Double
-from jaxreg._arithmetic.reductions import reduce_each
+from jaxreg._arithmetic.reductions import long_total
 from jaxreg._inputs.data import Data
 from jaxreg._jax.devices import is_spread, whatever_the_sharding
 from jaxreg._jax.records import is_traced
-from jaxreg._least_squares.problem import Problem, Rows
-from jaxreg._least_squares.tuning import PADDED_VALUES
+from jaxreg._least_squares.problem import Method, Problem, Rows
+from jaxreg._least_squares.tuning import CPU, PADDED_VALUES
 from jaxreg._model.batch import stored_once
 
 if TYPE_CHECKING:
@@ -53,21 +54,21 @@ def tally(rows: Rows) -> tuple[Double, Double]:
     count, log_weights = jnp.int32(len(rows.X)), jnp.zeros((), dtype)
     if weights is not None:
         flags = lax.stop_gradient(weights).astype(bool).astype(jnp.int32)
-        count = reduce_each([flags, -flags], lax.add, axis=0)[0]  # a pair stays in one kernel
+        count = long_total(flags, 0)
     if weights is not None and weights.dtype != bool:
         log_weights = jnp.log(jnp.where((weights > 0) & (weights < jnp.inf), weights, 1)).sum()
     high = count.astype(dtype)  # one float32 would stall at 2²⁴
     return Double(high, (count - high.astype(jnp.int32)).astype(dtype)), Double.of(log_weights)
 
 
-def posed(source: Any, count: Double, intercept: bool, columns: Any, thorough: bool) -> Problem:
+def posed(
+    source: Any, count: Double, intercept: bool, columns: Any, only: Method | None
+) -> Problem:
     """`source` is rows or sums, and `columns` is as for `fit`."""
     rows, sums = (source, None) if isinstance(source, Rows) else (None, source)
     independent = isinstance(columns, Independent)
     mask = None if independent else columns
-    return Problem(
-        rows, sums and sums.only(mask), count.value, mask, intercept, independent, thorough
-    )
+    return Problem(rows, sums and sums.only(mask), count.value, mask, intercept, independent, only)
 
 
 @jax.tree_util.register_static
@@ -81,16 +82,31 @@ class Independent:
         return 0
 
 
-def is_plain(data: Data, *others: Any) -> bool:
-    """Whether this is a modest call outside any transformation, which compiling would dominate."""
-    is_modest = data.X.size + data.y.size <= PADDED_VALUES
-    return is_modest and not is_traced((data, others)) and not is_spread(data)
+def on_rows(run: Callable[[Data, Method | None], tuple[T, Array]], data: Data, *others: Any) -> T:
+    """`run(data, only)`, which also says whether it is settled.
+
+    In a modest call outside any transformation, compiling takes far longer than running. So its
+    rows are padded to one of a few lengths, which other calls share, and methods come one by one.
+    """
+    (n, p), values = data.X.shape, data.X.size + data.y.size
+    if values > PADDED_VALUES or is_traced((data, others)) or is_spread(data):
+        return run(data, None)[0]
+    step = max(32, 2 ** max(n - 1, 1).bit_length() // (1 if n <= 1024 else 8))
+    data = _with_rows(data, max(1, -(-n // step)) * step, np)
+    return one_by_one(functools.partial(run, data), is_small=values * (p + 1) <= CPU.small_work)
 
 
-def padded(data: Data) -> Data:
-    """With rows that are out, up to one of a few lengths, so that other data share its program."""
-    step = max(32, 2 ** max(len(data.X) - 1, 1).bit_length() // (1 if len(data.X) <= 1024 else 8))
-    return _with_rows(jax.tree.map(np.asarray, data), max(1, -(-len(data.X) // step)) * step, np)
+def one_by_one(run: Callable[[Method | None], tuple[T, Array]], is_small: bool) -> T:
+    """The methods for hard data take most of the time to compile, so try without them."""
+    with jax.debug_nans(False), jax.debug_infs(False):  # failing here says nothing of the data
+        result, is_settled = run(Method.ONE_PASS)
+    if is_traced(is_settled):  # constants, inside a transformation
+        return run(None)[0]
+    return (
+        result
+        if np.asarray(is_settled).all()
+        else run(Method.DOUBLE_WORDS if is_small else None)[0]
+    )
 
 
 def _with_rows(data: Data, rows: int, xp: Any) -> Data:
@@ -98,7 +114,9 @@ def _with_rows(data: Data, rows: int, xp: Any) -> Data:
     weights = xp.ones(len(data.X), bool) if weights is None else weights
 
     def pad(array: Any) -> Any:
-        return xp.concatenate([array, xp.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
+        return xp.concatenate(
+            [xp.asarray(array), xp.zeros((rows - len(array), *array.shape[1:]), array.dtype)]
+        )
 
     weights, mask = (None, pad(weights)) if weights.dtype == bool else (pad(weights), None)
     return Data(pad(data.X), pad(data.y), weights, mask, data.digits)

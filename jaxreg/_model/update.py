@@ -10,7 +10,7 @@ from jaxreg._arithmetic.reductions import total
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._jax.records import replace
 from jaxreg._least_squares.estimates import estimate, judge
-from jaxreg._least_squares.problem import Solution
+from jaxreg._least_squares.problem import Method, Solution
 from jaxreg._least_squares.solve import solve
 from jaxreg._least_squares.status import Status
 from jaxreg._least_squares.sums import combine, diagonal
@@ -29,7 +29,7 @@ def update(
     intercept: bool,
     columns: Any = None,
     solution: Solution | None = None,
-    thorough: bool = True,
+    only: Method | None = None,
 ) -> tuple[Posterior, Array]:
     """Also whether it is settled. `solution` is that of the data's own sums, if it is at hand."""
     p, count, dtype = moments._p, moments._count, moments._count.high.dtype
@@ -40,7 +40,7 @@ def update(
     is_settled = jnp.array(True) if solution is None else solution.is_settled
     if prior_rows is not None or solution is None:
         sums = moments._sums if prior_rows is None else combine(moments._sums, prior_rows)
-        solution = solve(posed(sums, count, intercept, columns, thorough))
+        solution = solve(posed(sums, count, intercept, columns, only))
     sums, solved = solution.sums, solution.factor
     is_in = solved.columns if isinstance(columns, Independent) else columns
     slopes = p if is_in is None else total(is_in.astype(dtype))

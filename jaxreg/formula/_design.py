@@ -228,6 +228,8 @@ def _check_context(formula: str, context: Mapping[str, Any], columns: set[str]) 
 class _Materializer(formulaic.materializers.PandasMaterializer):  # type: ignore[name-defined]
     """formulaic takes an unknown level for the baseline and only warns, which threads can miss."""
 
+    INTERFACE_EXPLICIT_OVERRIDES = False
+
     def _encode_evaled_factor(self, factor: Any, spec: Any, *rest: Any, **options: Any) -> Any:
         is_known = self._check_levels(factor, spec, "which the fit did not see")
         encoded = super()._encode_evaled_factor(factor, spec, *rest, **options)

@@ -37,11 +37,8 @@ def test_draws_of_new_rows_are_joint(kind):
     scale = exact.s**2 * (
         design(rows) @ exact.V @ design(rows).T + np.diag(1 / NEW_WEIGHTS) * bool(options)
     )
-    misses = law.sample(jax.random.key(0), 20_000)[:, 1] - design(rows) @ exact.coef
-    rows[:] = 0  # the caller's own array
-    assert_allclose(
-        law.sample(jax.random.key(0), 20_000)[:, 1] - misses, np.tile(law.loc[1], (20_000, 1))
-    )
+    fitted, rows[:] = design(rows) @ exact.coef, 0  # the caller may reuse its array
+    misses = np.asarray(law.sample(jax.random.key(0), 20_000))[:, 1] - fitted
     form = np.einsum("ni,ij,nj->n", misses, np.linalg.inv(scale), misses) / 4
     assert stats.kstest(form, stats.f(4, exact.df).cdf).pvalue > 1e-3
 

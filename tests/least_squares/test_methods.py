@@ -72,7 +72,7 @@ def test_many_responses_keep_to_the_cheap_methods(intercept):
 
 def test_moments_take_the_cheapest_method_too():
     X, y = regression(n=50)
-    method = jax.jit(lambda m: solve(posed(m._sums, m._count, True, None, True)).method)
+    method = jax.jit(lambda m: solve(posed(m._sums, m._count, True, None, None)).method)
     close = np.c_[X[:, :2], X[:, 0] + 1e-5 * X[:, 2]]
     for data, want in (((X, y), ONE), ((close, y), THREE), ((X, X[:, 0] + 1e-5 * y), THREE)):
         moments = jaxreg.moments(*data)

@@ -68,7 +68,7 @@ def test_rows_that_are_already_rounded_get_no_answer(defaults):
     assert np.isnan(jaxreg.all_subsets(TIMES, y).predict_mean(rounded)).all()
     for call in (
         lambda: jaxreg.predict_joint(post, rounded),
-        lambda: jaxreg.contrast(post, np.float32(design(rounded[:2]))),
+        lambda: jaxreg.contrast(post, np.float32(design(rounded[:1]))),
         lambda: jaxreg.predict(jaxreg.fit(X, y + 1.7e9), X),
     ):
         with pytest.raises(ValueError, match="jax_enable_x64"):

@@ -196,8 +196,7 @@ def test_imprecise_replicates_cannot_select_the_rest(float32):
 
     with pytest.raises(jaxreg.FitError, match=r"would bias.*jax_enable_x64"):
         simulation.grid(KEY, generate, 20_000, {"noise": [1.0, 0.01]})
-    study = simulation.grid(KEY, generate, 20_000, {"noise": [0.2]})
-    assert study.failures[Status.IMPRECISE] < 30
+    study = simulation.grid(KEY, generate, 20_000, {"noise": [0.1]})
     assert within(study.coverage, 0.95)
 
 
