@@ -15,8 +15,9 @@ SHAPES = [
     (100_000, 30, 1),
     (40_000, 50, 2),
     (20_000, 100, 4),
-    (4000, 200, 9),
+    (4000, 200, 8),
     (2000, 400, 14),
+    (600, 700, 24),
     (400, 1000, 29),
 ]
 
@@ -32,28 +33,29 @@ def batched(function):
 
 def batches():
     with_torch = jax.default_backend() == "gpu" and importlib.util.find_spec("torch")
-    names = ["NumPy", "Numba", "`vmap` QR", "`vmap` Cholesky", *["torch"] * bool(with_torch)]
+    names = ["NumPy", "Numba over `np.linalg`", "`vmap` QR", "`vmap` Cholesky", *["torch"] * bool(with_torch)]
     heading(
         "Fits × rows × predictors",
         "jaxreg",
         *names,
         "Speed-up",
-        "`vmap` lstsq",
+        "Compiled loop",
+        "Against it",
         "statsmodels",
-        "Read the data",
         "First call",
+        "Over Cholesky's",
     )
     for shape in SHAPES:
         host = problems(*shape)
         data, fit = jax.device_put(host), batched(ours)
         first, own = once(fit, *data), seconds(fit, *data)
         np.testing.assert_allclose(fit(*data)[1], peers.numpy_batch(*host)[1], rtol=1e-8)
+        their_first = once(batched(peers.cholesky), *data)
         times = [seconds(batched(peer), *data) for peer in (peers.qr, peers.cholesky)]
-        others = [
-            seconds(batched(peers.lstsq), *data),
-            seconds(jax.jit(lambda X, y: X.sum() + y.sum()), *data),
-        ]
+        loop = peers.compiled_loop(shape[2])
         with threadpool_limits(1, "blas"):  # Numba's own threads share out the fits
+            np.testing.assert_allclose(fit(*data)[1], loop(*host)[1], rtol=1e-8)
+            looped = seconds(loop, *host)
             times.insert(0, seconds(peers.numba_loop, *host))
         times.insert(0, seconds(peers.numpy_batch, *host))
         if with_torch:
@@ -62,11 +64,17 @@ def batches():
             times.append(
                 seconds(peers.torch_lstsq, *(torch.tensor(a, device="cuda") for a in host))
             )
-        others.insert(
-            1, shape[0] * seconds(lambda X, y: peers.statsmodels_fit(X[0], y[0]).bse, *host)
+        one_by_one = shape[0] * seconds(lambda X, y: peers.statsmodels_fit(X[0], y[0]).bse, *host)
+        row(
+            " × ".join(f"{size:,}" for size in shape),
+            *map(ms, [own, *times]),
+            f"{min(times) / own:.1f}x",
+            ms(looped),
+            f"{looped / own:.2f}x",
+            ms(one_by_one),
+            ms(first),
+            f"{first / their_first:.1f}x",
         )
-        label = " × ".join(f"{size:,}" for size in shape)
-        row(label, *map(ms, [own, *times]), f"{min(times) / own:.1f}x", *map(ms, [*others, first]))
 
 
 def hard_cases():

@@ -27,11 +27,6 @@ def cholesky(X, y):
     return coef, s * jnp.sqrt(jnp.diag(V)), s
 
 
-def lstsq(X, y):
-    """Without the standard errors."""
-    return jnp.linalg.lstsq(with_ones(X), y)[:2]
-
-
 def numpy_batch(X, y):
     A = with_ones(X, np)
     V = np.linalg.inv(A.mT @ A)
@@ -54,6 +49,58 @@ def numba_loop(X, y):
         s[i] = np.sqrt(residuals @ residuals / (n - p - 1))
         se[i] = s[i] * np.sqrt(np.diag(V))
     return coef, se, s
+
+
+def compiled_loop(p):
+    """The quickest batch known here: no guard, no allocation and no LAPACK call for each fit."""
+    k = p + 1
+
+    @numba.njit(parallel=True, fastmath=True)
+    def fits(X, y):
+        count, n, _ = X.shape
+        coef, se, s = np.empty((count, k)), np.empty((count, k)), np.empty(count)
+        for share in numba.prange(16):
+            columns, A = np.ones((k + 1, n)), np.empty((k + 1, k + 1))
+            for fit in range(share * count // 16, (share + 1) * count // 16):
+                for row in range(n):
+                    columns[k, row] = y[fit, row]
+                    for j in range(p):
+                        columns[1 + j, row] = X[fit, row, j]
+                _products(columns, A, k)
+                _sweep(A, k)
+                s[fit] = np.sqrt(A[k, k] / (n - k))
+                for j in range(k):
+                    coef[fit, j], se[fit, j] = A[j, k], s[fit] * np.sqrt(A[j, j])
+        return coef, se, s
+
+    return fits
+
+
+@numba.njit(inline="always", fastmath=True)
+def _products(columns, A, k):
+    if k > 13:
+        A[:] = columns @ columns.T
+    else:
+        for i in range(k + 1):
+            for j in range(i, k + 1):
+                dot = 0.0
+                for row in range(columns.shape[1]):
+                    dot += columns[i, row] * columns[j, row]
+                A[i, j] = A[j, i] = dot
+
+
+@numba.njit(inline="always", fastmath=True)
+def _sweep(A, k):
+    """Gauss and Jordan's inversion in place, which leaves V, the coefficients and the RSS."""
+    for j in range(k):
+        scale, A[j, j] = 1 / A[j, j], 1.0
+        for c in range(k + 1):
+            A[j, c] *= scale
+        for i in range(k + 1):
+            if i != j:
+                multiple, A[i, j] = A[i, j], 0.0
+                for c in range(k + 1):
+                    A[i, c] -= multiple * A[j, c]
 
 
 def statsmodels_fit(X, y):

@@ -1,0 +1,70 @@
+"""Compile typical programs for an H100, with XLA's GPU compiler, on a machine that has no GPU.
+
+It fails if one does not compile, or plans too much memory. It runs nothing, so it shows no speed
+and no accuracy. It needs jax-cuda12-plugin, at JAX's own version, and NVIDIA's nvcc and runtime.
+"""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+toolkit = importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations[0]
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={toolkit} --xla_gpu_autotune_level=0"
+
+import jax  # noqa: E402
+from jax.experimental import topologies  # noqa: E402
+
+import jaxreg  # noqa: E402
+
+MOST_TEMPORARIES = 4  # times the data
+
+
+def answers(X, y, weights=None):
+    post = jaxreg.fit(X, y, weights=weights)
+    return post.coef, post.se, post.s
+
+
+def autoregression(noise):
+    series = jax.lax.scan(lambda last, shock: (0.5 * last + shock,) * 2, 0 * noise[0], noise)[1]
+    return answers(series[:-1], series[1:])
+
+
+def gradient(X, y):
+    return jax.grad(lambda X: jaxreg.fit(X, y).log_marginal)(X)
+
+
+def fitted(X, y):
+    return jaxreg.predict(jaxreg.fit(X, y), X).scale
+
+
+PROGRAMS = {
+    "batch first": ("float32", jax.vmap(answers), (1_000_000, 50, 3), (1_000_000, 50)),
+    "batch last": ("float32", jax.vmap(answers, -1), (100, 6, 200_000), (100, 200_000)),
+    "series from a scan": ("float64", jax.vmap(autoregression), (400_000, 101)),
+    "wide and weighted": ("float64", jax.vmap(answers), (5000, 400, 29), *[(5000, 400)] * 2),
+    "many responses": ("float32", answers, (200, 9), (200, 500_000)),
+    "tall, and its predictions": ("float32", fitted, (4_000_000, 30), (4_000_000,)),
+    "tall, and its gradient": ("float64", gradient, (4_000_000, 12), (4_000_000,)),
+}
+
+
+def compiles(place, name, dtype, function, *shapes):
+    arguments = [jax.ShapeDtypeStruct(shape, dtype, sharding=place) for shape in shapes]
+    program = jax.jit(function).lower(*arguments).compile()
+    memory = program.memory_analysis()
+    share = memory.temp_size_in_bytes / memory.argument_size_in_bytes
+    kernels = program.as_text().count(" fusion(")
+    print(f"{name}, {dtype}: {kernels} kernels, temporaries {share:.1f}x the data", flush=True)
+    return share <= MOST_TEMPORARIES
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    h100 = Path(__file__).with_name("h100.txtpb").read_text()
+    gpus = topologies.get_topology_desc(platform="cuda", target_config=h100, topology="1x1x1")
+    place = jax.NamedSharding(jax.sharding.Mesh(gpus.devices, "gpu"), jax.P())
+    fits = [compiles(place, name, *program) for name, program in PROGRAMS.items()]
+    sys.exit(None if all(fits) else f"Temporaries are over {MOST_TEMPORARIES}x the data.")
