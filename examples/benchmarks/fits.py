@@ -33,7 +33,13 @@ def batched(function):
 
 def batches():
     with_torch = jax.default_backend() == "gpu" and importlib.util.find_spec("torch")
-    names = ["NumPy", "Numba over `np.linalg`", "`vmap` QR", "`vmap` Cholesky", *["torch"] * bool(with_torch)]
+    names = [
+        "NumPy",
+        "Numba over `np.linalg`",
+        "`vmap` QR",
+        "`vmap` Cholesky",
+        *["torch"] * bool(with_torch),
+    ]
     heading(
         "Fits × rows × predictors",
         "jaxreg",

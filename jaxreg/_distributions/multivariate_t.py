@@ -139,7 +139,7 @@ def as_point(x: ArrayLike, k: int, name: str) -> Array:
 
 @jax.jit
 def squared_distance(t: MultivariateT, x: Array) -> tuple[Array, Array, Array, Array]:
-    """`(x - loc)' scale_matrix⁻¹ (x - loc)`, half the log determinant, the rank, and if they exist."""
+    """`(x - loc)' scale_matrix⁻¹ (x - loc)`, half the log determinant, the rank, and validity."""
     dtype = common_type(t.loc, x)
     t, valid = _without_invalid(jax.tree.map(lambda leaf: leaf.astype(dtype), t))
     x, loc = same_rank(x.astype(dtype), t.loc)

@@ -41,7 +41,7 @@ class Deletion(NamedTuple):
 def delete(
     post: Posterior, factor: Factor, X: Array, y: Array, weights: Array
 ) -> tuple[Deletion, Bool[Array, ""]]:
-    """Also whether these rows' residuals can be those of the fit. `factor` is shifted as they are."""
+    """Also whether these rows' residuals can be the fit's. `factor` is shifted as they are."""
     df, counts, level = df_of(post), weights > 0, factor_of(post).level
     offset, distance, has_x = locate(factor, X)
     variance = factor.level_variance + distance

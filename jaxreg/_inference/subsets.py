@@ -158,7 +158,7 @@ def _all_subsets(
     best: int,
     intercept: bool,
 ) -> tuple[ModelAverage, Any]:
-    """For one response, also the fits of the smallest and the largest model, to explain a failure."""
+    """For one response, also the smallest and the largest model, to explain a failure."""
 
     def of_response(rows: Rows, prior: Any, model_prior: Any) -> tuple[ModelAverage, Any]:
         moments, solution = reduce_rows(rows, intercept)
@@ -220,7 +220,7 @@ def _average(
     sums = given.select(order)
     scatter = jax.tree.map(bordered, *sums.for_model(intercept))
     noise = lax.stop_gradient(
-        jnp.append(*(accuracy.noise(c, sums, intercept) for c in (sums.x, sums.y)))
+        jnp.concatenate([accuracy.noise(c, sums, intercept) for c in (sums.x, sums.y)])
     )
     scatter = choose(ok, scatter, Double.of(jnp.eye(p + 1, dtype=g.dtype)))
     root = subset_tree.Nodes(

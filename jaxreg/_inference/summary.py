@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,11 +106,8 @@ def _notes(post: Posterior, found: dict[str, Any], labels: list[str]) -> list[st
     if n_predictors(post) and found["test"].df1:
         test = found["test"]
         df = f"{show(test.df1)} and {show(test.df2)} df"
-        notes.append(
-            f"F = {show(test.statistic)} on {df}, p = {tail_area(np.exp(float(test.log_p_value)).item())}".replace(
-                "= <", "< "
-            )
-        )
+        p = tail_area(math.exp(test.log_p_value))
+        notes.append(f"F = {show(test.statistic)} on {df}, p {p if '<' in p else f'= {p}'}")
     if left_out := [labels[post.intercept + j] for j in np.flatnonzero(~np.asarray(post.columns))]:
         notes.append(f"Left out: {listing(left_out, most=20)}")
     return notes

@@ -72,7 +72,7 @@ class Given(NamedTuple):
         if dtype == np.float64 and not any(eps.any() for eps in self.eps):
             return rows._replace(X=rounded_to(rows.X, dtype), y=rounded_to(rows.y, dtype))
         counts = None if is_traced(rows[2:4]) else rows.row_weights(np)
-        counts = counts if np.ndim(counts) < 2 else counts.any(1)  # type: ignore[union-attr]
+        counts = counts.any(1) if counts is not None and counts.ndim == 2 else counts
 
         def narrowed(values: Any, eps: np.ndarray) -> tuple[Any, Digits]:
             can_shift = shift and is_wider(values, dtype)
@@ -84,7 +84,7 @@ class Given(NamedTuple):
 
 
 def as_given(
-    X: Any, y: Any, weights: Any = None, mask: Any = None, like: Labels | None = None
+    X: Any, y: Any, weights: Any = None, mask: Any = None, *, like: Labels | None = None
 ) -> Given:
     """Frames are matched by name to the columns that they are to be `like`."""
     if X is None or y is None:
@@ -144,7 +144,8 @@ def _check_shapes(rows: Data) -> None:
         if column is not None and column.shape not in ((n,), y.shape):
             also = f", or {y.shape} for each response's own" if y.ndim == 2 else ""
             raise ValueError(
-                f"{name} must have one entry for each row, so shape ({n},){also}. Got {column.shape}."
+                f"{name} must have one entry for each row, so shape ({n},){also}. "
+                f"Got {column.shape}."
             )
 
 
@@ -155,7 +156,7 @@ def as_new_rows(
     X_new = matched(X_new, names, "X_new")
     X = None if X_new is None else as_numbers(X_new, "X_new")
     if X is None or (X.shape[1:] != (p,) and not (X.ndim == p == 1)):
-        shape = np.shape(X)
+        shape = () if X is None else X.shape
         hint = " For one row, pass [X_new]." if shape == (p,) or not shape else ""
         hint = " Leave out the intercept's column." if shape[-1:] == (p + 1,) else hint
         raise ValueError(f"X_new must have shape (rows, {p}), as X had. Got {shape}.{hint}")

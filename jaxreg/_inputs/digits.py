@@ -28,7 +28,7 @@ class Digits(NamedTuple):
     """Each column was `origin + values`, and its values had been rounded to `eps`."""
 
     origin: Double
-    eps: Float[Array, " columns"]
+    eps: Float[Array | np.ndarray, " columns"]
 
 
 def eps_of(given: Any, array: Any) -> np.ndarray:
@@ -76,7 +76,7 @@ def in_two_words(array: Any, dtype: np.dtype) -> Double:
     if not is_wider(array, dtype):
         return Double(high, (np if isinstance(high, np.ndarray) else jnp).zeros_like(high))
     with np.errstate(invalid="ignore"):
-        return Double(high, np.where(np.isfinite(high), array - high, 0).astype(dtype))
+        return Double(high, rounded_to(np.where(np.isfinite(high), array - high, 0), dtype))
 
 
 def on_host(words: Double) -> np.ndarray:

@@ -16,8 +16,6 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxreg._jax.records import replace_leaves
-
 T = TypeVar("T")
 
 
@@ -45,7 +43,8 @@ def map_chunks(
 ) -> T:
     """`function` of chunks that cover `count` entries, joined along `axis` or else `add`ed up.
 
-    Joined results can be written `over` earlier ones. Reverse-mode derivatives of the loop take quadratic time: see `with_derivative_of`.
+    Joined results can be written `over` earlier ones. Reverse-mode derivatives of the loop take
+    quadratic time: see `with_derivative_of`.
     """
     if count <= max(size, 1):
         return function(Chunk(np.int32(0), count))
@@ -83,7 +82,14 @@ def with_derivative_of(plain: Callable[..., T], quick: Callable[..., T]) -> Call
     def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[T, T]:
         moves = [type(step) is not SymbolicZero for step in jax.tree.leaves(tangents)]
         moving, steps = (list(compress(jax.tree.leaves(t), moves)) for t in (primals, tangents))
-        return jax.jvp(lambda own: plain(*replace_leaves(primals, moves, own)), (moving,), (steps,))
+        return jax.jvp(lambda own: plain(*_replaced(primals, moves, own)), (moving,), (steps,))
 
     wrapped.defjvp(rule, symbolic_zeros=True)
     return wrapped
+
+
+def _replaced(tree: T, flags: list[bool], new: list[Any]) -> T:
+    """With the flagged leaves taken from `new`, in order."""
+    (leaves, structure), rest = jax.tree.flatten(tree), iter(new)
+    pairs = zip(flags, leaves, strict=True)
+    return jax.tree.unflatten(structure, [next(rest) if flag else leaf for flag, leaf in pairs])

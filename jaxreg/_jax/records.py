@@ -12,7 +12,17 @@ T = TypeVar("T")
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+def static() -> Any:
+    """Mark a field of a record as part of its structure."""
+    return dataclasses.field(metadata={"static": True})
+
+
+def shared() -> Any:
+    """Mark a field that belongs to a design, and so is the same for all its responses."""
+    return dataclasses.field(metadata={"shared": True})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, shared))
 def record(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree. It keeps any `__init__` or `__repr__` it has.
 
@@ -46,16 +56,6 @@ def record(cls: type[T]) -> type[T]:
     return cls
 
 
-def static() -> Any:
-    """Mark a field of a record as part of its structure."""
-    return dataclasses.field(metadata={"static": True})
-
-
-def shared() -> Any:
-    """Mark a field that belongs to a design, and so is the same for all its responses."""
-    return dataclasses.field(metadata={"shared": True})
-
-
 def roles(tree: Any, is_shared: bool = False) -> Any:
     """For each leaf, whether it lies in a `shared` field."""
     if type(tree) is tuple:
@@ -70,13 +70,6 @@ def roles(tree: Any, is_shared: bool = False) -> Any:
 def replace(self: T, **changes: Any) -> T:
     """A copy of a record, with some fields changed."""
     return unchecked(type(self), **vars(self) | changes)
-
-
-def replace_leaves(tree: T, flags: list[bool], new: list[Any]) -> T:
-    """With the flagged leaves taken from `new`, in order."""
-    (leaves, structure), rest = jax.tree.flatten(tree), iter(new)
-    pairs = zip(flags, leaves, strict=True)
-    return jax.tree.unflatten(structure, [next(rest) if flag else leaf for flag, leaf in pairs])
 
 
 def unchecked(cls: type[T], **fields: Any) -> T:

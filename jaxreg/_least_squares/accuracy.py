@@ -167,7 +167,7 @@ def sharp_columns(sums: Sums, factor: Factor, intercept: bool) -> Bool[Array, " 
 
 def each_column_is_sharp(sums: Sums, count: Array, intercept: bool, least_share: Array) -> Array:
     """For a singular design, which has no factor. RSS is at least `least_share` of `S_yy`."""
-    sharp, effect = True, 0
+    sharp, effect = jnp.array(True), jnp.zeros_like(count)
     for c in (sums.x, sums.y):
         blur = rounding(c, sums, intercept) / jnp.where(c.square > 0, c.square, jnp.inf)
         sharp, effect = (
@@ -222,7 +222,7 @@ def judge_residual(
 
 
 def residuals_add_up(share: Array, noise: Array) -> Array:
-    """Whether squared residuals with this `noise`, as a `share` of the RSS, can be the fit's own."""
+    """Whether squared residuals with this `noise`, as a `share` of the RSS, can be the fit's."""
     return (
         jnp.abs(share - 1)
         < 100 * TOLERANCES[share.dtype][0] ** 1.5 + 4 * jnp.sqrt(noise) + 64 * noise + 1e-9
@@ -231,22 +231,20 @@ def residuals_add_up(share: Array, noise: Array) -> Array:
 
 def rows_match(sums: Sums, X: Array, y: Array, weights: Array) -> Array:
     """Whether rows, less the means and in the units of `sums`, have those means and products."""
+
+    def slack(c: Columns) -> Array:
+        """They may have been rounded from another origin than in the fit."""
+        spread, size = jnp.sqrt(c.square), jnp.sqrt(c.about_zero(sums.weight))
+        of_data = jnp.minimum(0.01 * spread, c.eps * size) + ROUNDINGS * c.eps * c.magnitude**0.5
+        return 1000 * jnp.finfo(y.dtype).eps * spread + of_data
+
     X, y = jnp.where(weights[:, None] != 0, X, 0), jnp.where(weights != 0, y, 0)
-    eps, weight = jnp.finfo(y.dtype).eps, sums.weight.high
-    # They may have been rounded from another origin than in the fit.
-    of_x, of_y = (
-        1000 * eps * jnp.sqrt(c.square)
-        + jnp.minimum(0.01 * jnp.sqrt(c.square), c.eps * jnp.sqrt(c.about_zero(sums.weight)))
-        + ROUNDINGS * c.eps * jnp.sqrt(c.magnitude)
-        for c in (sums.x, sums.y)
-    )
+    of_x, of_y, root_weight = slack(sums.x), slack(sums.y), jnp.sqrt(sums.weight.high)
+    of_cross = of_x * (jnp.sqrt(sums.y.square) + of_y) + of_y * jnp.sqrt(sums.x.square)
     misses = [
-        ((weights[:, None] * X).sum(0), of_x * jnp.sqrt(weight)),
-        ((weights * y).sum()[None], of_y * jnp.sqrt(weight)),
-        (
-            ((weights * y)[:, None] * X).sum(0) - sums.xy.high,
-            of_x * (jnp.sqrt(sums.y.square) + of_y) + of_y * jnp.sqrt(sums.x.square),
-        ),
+        ((weights[:, None] * X).sum(0), of_x * root_weight),
+        ((weights * y).sum()[None], of_y * root_weight),
+        (((weights * y)[:, None] * X).sum(0) - sums.xy.high, of_cross),
     ]
     return jnp.concatenate([jnp.abs(miss) <= allowed for miss, allowed in misses]).all()
 

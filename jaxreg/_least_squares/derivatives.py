@@ -155,7 +155,7 @@ def _from_rows(
     products = Change(of_x[1:] + of_x[1:].T, of_y[1:] + with_y, 2 * own)
     step = Step(jnp.zeros((), dtype), of_x[0] / weight, of_y[0] / weight, products)
     change = _turned(step, sums, factor, intercept)
-    if rows.weights is None or rows.weights.dtype == bool or type(moved.weights) is SymbolicZero:
+    if moved.weights is None or type(moved.weights) is SymbolicZero or moved.weights.dtype != dtype:
         return step, change
 
     dw = jnp.where(is_in & sums.x_is_finite, moved.weights, 0)

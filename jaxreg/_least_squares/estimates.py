@@ -32,6 +32,7 @@ def concluded(
     factor: Factor,
     method: Array,
     is_settled: Array,
+    is_dependent: Array | None,
 ) -> Solution:
     intercept, coarse, count = problem.intercept, problem.is_coarse, problem.count
     found: Any = None
@@ -60,9 +61,7 @@ def concluded(
     wanted = factor.columns if problem.independent else problem.columns
     faults = {
         Status.NON_FINITE: ~sums.x_is_finite,
-        Status.RANK_DEFICIENT: ~every(
-            factor.columns if wanted is None else factor.columns == wanted
-        ),
+        Status.RANK_DEFICIENT: False if is_dependent is None else is_dependent,
         Status.IMPRECISE: ~precise,
     }
     design_status = first_fault(faults)

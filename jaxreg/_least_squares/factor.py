@@ -164,7 +164,7 @@ def eliminate(matrix: Words, keeps: Callable[..., Any] | None = None) -> tuple[W
     """
     shape = high(matrix).shape
     row, column = np.indices(shape[:2] + (1,) * (len(shape) - 2), np.int32)[:2]
-    one = jnp.ones((1,) * (len(shape) - 1), high(matrix).dtype)
+    one: Any = jnp.ones((1,) * (len(shape) - 1), high(matrix).dtype)
     one = Double.of(one) if isinstance(matrix, Double) else one
 
     def step(j: Array, state: tuple[Words, Array]) -> tuple[Words, Array]:
@@ -187,7 +187,8 @@ def eliminate(matrix: Words, keeps: Callable[..., Any] | None = None) -> tuple[W
         matrix = lax.fori_loop(jnp.int32(0), jnp.int32(shape[0]), step, start)[0]
     pivots = jax.tree.map(diagonal, matrix)
     is_diagonal = (row == column) & (high(pivots) > 0)[None]
-    return choose(is_diagonal, one[None], zero_unless(row > column, matrix)), pivots
+    lower: Any = choose(is_diagonal, one[None], zero_unless(row > column, matrix))
+    return lower, pivots
 
 
 def identity_like(matrix: Array) -> Array:

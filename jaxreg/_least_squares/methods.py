@@ -22,7 +22,7 @@ from jax import lax
 from jaxreg._arithmetic.double import Double, Words, exact_sum
 from jaxreg._arithmetic.reductions import every, largest, some, total
 from jaxreg._jax.chunks import Chunk
-from jaxreg._jax.records import replace, replace_leaves, zero_unless
+from jaxreg._jax.records import replace, zero_unless
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.factor import Factor, exact_factor, plain_factor, regress
 from jaxreg._least_squares.problem import Method, Problem
@@ -51,6 +51,7 @@ class State(NamedTuple):
     factor: Factor
     method: Int[Array, ""]
     is_settled: Bool[Array, ""]
+    is_dependent: Bool[Array, ""] | None = None  # only double words can tell
 
 
 def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning) -> State:
@@ -113,17 +114,21 @@ def in_double_words(problem: Problem, window: Window | None, tuning: Tuning) -> 
 
         factor = replace(factor, rss=lax.cond(some(is_blurred), from_residuals, lambda: rss))
     method = jnp.full(factor.rss.shape, Method.DOUBLE_WORDS, jnp.int8)
-    return State(sums, factor, method, jnp.ones(method.shape, bool))
+    is_kept = factor.columns if problem.columns is None else factor.columns == problem.columns
+    is_dependent = None if problem.independent else ~every(is_kept)
+    return State(sums, factor, method, jnp.ones(method.shape, bool), is_dependent)
 
 
 def _plain_sums(problem: Problem, window: Window, tuning: Tuning) -> tuple[Sums, Array, Array]:
     """Also the sums of squares about the shifts, which scale the rounding errors."""
     shifts = typical_row(window)
     found = products(window, *shifts, tuning)
-    weight = found.design[0, 0] if window.is_weighted else problem.count
+    weight = found.design[0, 0]
+    if window.all_weights is None:  # as a constant, it saves a division and a kernel
+        weight = jnp.full_like(weight, window.shape[1])
     offsets, centred = _centred(found, 1 / weight)
     means, units = tuple(map(exact_sum, shifts, offsets)), tuple(map(jnp.ones_like, offsets))
-    sums = _assembled(problem, *map(Double.of, (weight, *centred)), means, units)
+    sums = _assembled(problem, Double.of(weight), tuple(map(Double.of, centred)), means, units)
     squares = diagonal(found.design)[1:]
     return (
         sums,
@@ -143,7 +148,7 @@ def _exact_sums(problem: Problem, window: Window, tuning: Tuning) -> Sums:
         for offset, unit, shift in zip(offsets, units, shifts, strict=True)
     )
     return _assembled(
-        problem, weight.map(lambda word: word * constant[0] * constant[0]), *centred, means, units
+        problem, weight.map(lambda word: word * constant[0] * constant[0]), centred, means, units
     )
 
 
@@ -161,8 +166,9 @@ def _centred(
 
 
 def _assembled(
-    problem: Problem, weight: Double, xx: Double, xy: Double, yy: Double, means: tuple, units: tuple
+    problem: Problem, weight: Double, centred: tuple, means: tuple, units: tuple
 ) -> Sums:
+    xx, xy, yy = centred
     x_eps, y_eps = (digits and digits.eps for digits in problem.digits)
     x = Columns.of(means[0], units[0], diagonal(xx.high), weight, x_eps)
     y = Columns.of(means[1], units[1], yy.high, weight, y_eps)
@@ -172,7 +178,7 @@ def _assembled(
 def _regress_residuals(
     window: Window, sums: Sums, factor: Factor, intercept: bool, tuning: Tuning
 ) -> tuple[Factor, Sums, Double]:
-    """Their fit, but with the whole intercept; their sums; and the response's mean that they imply."""
+    """Their fit, with the whole intercept; their sums; and the mean of `y` that they imply."""
     x, y, weight, per_x = sums.x, sums.y, sums.weight, reciprocal(sums.x.unit)
     fitted_mean = total(x.scaled_mean() * factor.slopes, 0)[None]
     constant = zero_unless(intercept, y.scaled_mean() - fitted_mean)
@@ -194,7 +200,7 @@ def _refined(
     """Regress the residuals of each open fit and add the two fits, until that cancels nothing."""
     intercept, (d, n, _, m), dtype = problem.intercept, window.shape, loss.dtype
 
-    def improved(state: State, turns: Array) -> State:
+    def improved(state: State, turns: Array) -> tuple:
         sums, factor = state.sums, state.factor
         # Tied to the loop, or XLA would start on these even if it never turns.
         given = np.int32(0), sums.x.mean, factor.inverse, sums.xx.high
@@ -208,7 +214,6 @@ def _refined(
         yy = total((xy + left.xy) * factor.slopes, 0)[None] + left.yy
         squares = left.y.magnitude
         rss_error = accuracy.typical_error(n, dtype) * squares[0]
-        sums = replace(sums, y=replace(sums.y, mean=mean), xy=xy, yy=yy, rss_error=rss_error)
         factor = replace(
             factor, slopes=factor.slopes + step.slopes, intercept=step.intercept, rss=step.rss
         )
@@ -221,20 +226,26 @@ def _refined(
             factor, size, loss, accuracy.sum_error(n, dtype), problem.count
         )
         is_settled = holds | (squares[0] == 0) | (turns + 1 == MOST_REFINEMENTS)
-        return State(sums, factor, jnp.full_like(state.method, Method.RESIDUALS), is_settled)
+        method = jnp.full_like(state.method, Method.RESIDUALS)
+        return (
+            (mean, xy, yy, rss_error),
+            (factor.slopes, factor.intercept, factor.rss),
+            method,
+            is_settled,
+        )
 
     # Only what changes goes round the loop, since XLA stores each array that does.
-    still = jax.tree.map(lambda _: False, state)
-    sums = replace(
-        still.sums,
-        y=replace(still.sums.y, mean=Double(True, True)),
-        rss_error=True,
-        xy=Double(True, True),
-        yy=Double(True, True),
-    )  # type: ignore[arg-type]
-    changes = jax.tree.leaves(
-        State(sums, replace(still.factor, slopes=True, intercept=True, rss=True), True, True)
-    )  # type: ignore[arg-type]
+    def whole(own: tuple) -> State:
+        (mean, xy, yy, rss_error), (slopes, constant, rss), method, is_settled = own
+        sums = replace(
+            state.sums, y=replace(state.sums.y, mean=mean), xy=xy, yy=yy, rss_error=rss_error
+        )
+        return State(
+            sums,
+            replace(state.factor, slopes=slopes, intercept=constant, rss=rss),
+            method,
+            is_settled,
+        )
 
     def turn(carry: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
         turns, is_open, earlier = carry

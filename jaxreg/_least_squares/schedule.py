@@ -26,7 +26,7 @@ from jaxreg._least_squares.tuning import CPU, GPU, Tuning
 
 def solve_batch(batch: Problem, on_cpu: bool) -> Solution:
     tuning, rows, (designs, responses) = CPU if on_cpu else GPU, batch.rows, batch_shape(batch)
-    window, p = rows and Window.on(rows, designs), batch.p
+    window, p = Window.on(rows, designs) if rows else None, batch.p
     rest = replace(batch, rows=rows and replace(rows, X=None, y=None, weights=None))
 
     def by(

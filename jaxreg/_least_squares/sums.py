@@ -1,9 +1,9 @@
 """Weighted means and centred cross-products, in double words, and how they combine.
 
 Shapes are given for one regression. Inside the solver every array has up to two more axes at its
-end, `(responses, designs)`, the first of length 1 in a `shared` field. So the code here, in `factor`
-and in `accuracy` indexes from the front only, and serves both. With the batch last, XLA vectorises
-across it, however few the predictors. A last axis of length 1 stops that, so it is left out.
+end, `(responses, designs)`, the first of length 1 in a `shared` field. So the code here, in
+`factor` and in `accuracy` indexes from the front only, and serves both. With the batch last, XLA
+vectorises across it, however few the predictors. A last axis of length 1 stops that, and is cut.
 """
 
 from __future__ import annotations
@@ -179,9 +179,7 @@ def combine(a: Sums, b: Sums) -> Sums:
     units = common_unit(a.x, b.x), common_unit(a.y, b.y)
     a, b = a.in_units(*units), b.in_units(*units)
     gaps = b.x.mean - a.x.mean, b.y.mean - a.y.mean
-    steps = [
-        gap.map(lambda word, unit=unit: word / unit) for gap, unit in zip(gaps, units, strict=True)
-    ]
+    steps = [gap * reciprocal(unit) for gap, unit in zip(gaps, units, strict=True)]
     within = replace(a, xx=a.xx + b.xx, xy=a.xy + b.xy, yy=a.yy + b.yy)
     xx, xy, yy = within.with_outer(between, *steps)
 

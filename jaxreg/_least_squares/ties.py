@@ -7,7 +7,7 @@ row is like many repeats, and whole numbers are not rounded at all.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +38,8 @@ def tie_rates(window: Window, always: bool) -> tuple[Float[Array, " p"], Float[A
     sample = np.sort(np.random.default_rng(0).choice(n - size, size, replace=False)) + np.arange(
         size
     )
-    rows, weights = np.int32(sample)[None], window.weights()
+    rows: Any = sample.astype(np.int32)[None]
+    weights = window.weights()
     if weights is not None:  # spread over the rows before any padding, which is at most half
         position = lax.broadcasted_iota(jnp.int32, weights.shape, 1)
         used = jnp.maximum(

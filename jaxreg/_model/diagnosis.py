@@ -108,8 +108,8 @@ def explain(post: Posterior, data: Data | None = None, names: Sequence[str] | No
         case Status.TOO_FEW_ROWS:
             return (
                 f"There are too few rows: {float(post.moments.count):g} count, for "
-                f"{int(post.columns.sum()) + post.intercept} coefficients and the error variance. Add "
-                "rows, drop predictors, or use a jaxreg.Conjugate prior."
+                f"{int(post.columns.sum()) + post.intercept} coefficients and the error variance. "
+                "Add rows, drop predictors, or use a jaxreg.Conjugate prior."
             )
         case Status.RANK_DEFICIENT:
             return _dependent(post, labels)
@@ -213,7 +213,8 @@ def _dependent(post: Posterior, labels: Sequence[str]) -> str:
     if post.intercept and xx[j, j] <= found["floor"][j]:
         return (
             f"Column {labels[j]} of X is constant, to within rounding, so it repeats the "
-            f"intercept. Drop it, or the intercept: intercept=False, or 0 + in a formula.{if_rounded}"
+            f"intercept. Drop it, or the intercept: intercept=False, or 0 + in a formula."
+            + if_rounded
         )
     size = np.sqrt(np.where(kept[:j], np.diag(xx)[:j], np.inf))
     shares = np.abs(np.linalg.lstsq(xx[:j, :j] / size / size[:, None], xx[:j, j] / size)[0])
@@ -256,4 +257,4 @@ def _lies_in_design(post: Posterior, data: Data) -> bool:
     if post.status == Status.NON_FINITE:
         bad = _non_finite_entries(data, post.s.dtype, post.columns)
         return bool(bad["X"].any() or bad["weights"].any())
-    return post.status != Status.IMPRECISE or bool(_examine(post)["blurred"].any())
+    return int(post.status) != Status.IMPRECISE or bool(_examine(post)["blurred"].any())

@@ -138,7 +138,7 @@ def _as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
     if isinstance(columns, str) and columns == "independent":
         if isinstance(prior, Conjugate):
             raise ValueError(
-                'Under a Conjugate prior every column can be fitted. Leave out columns="independent".'
+                'A Conjugate prior can fit every column. Leave out columns="independent".'
             )
         return Independent()
     if hasattr(columns, "iloc") and names and columns.index.dtype.kind not in "iu":

@@ -200,4 +200,4 @@ def _stacked(group: list[Data]) -> Data:
         digits = jax.tree.map(
             lambda *leaves: np.stack(leaves), *(data.digits or plain for data in group)
         )
-    return Data(X, y, *((weights, None) if is_weighted else (None, weights)), digits)
+    return Data(X, y, weights, None, digits) if is_weighted else Data(X, y, None, weights, digits)

@@ -209,13 +209,10 @@ class Conjugate(Prior):
         yy, level = total(xy * slopes)[None], (total(centre * mean[1:]) + mean[0])[None]
         # Imaginary rows were never rounded.
         x, y = (
-            replace(
-                Columns.of(*parts, weight),
-                magnitude=jnp.zeros_like(parts[1]),
-                ties=jnp.zeros_like(parts[1]),
-            )
-            for parts in ((centre, unit, diagonal(xx.high)), (level, y_unit, yy.high))
+            Columns.of(centre, unit, diagonal(xx.high), weight),
+            Columns.of(level, y_unit, yy.high, weight),
         )
+        x, y = (replace(c, magnitude=jnp.zeros_like(c.unit)) for c in (x, y))
         return Sums.of(weight, x, xx, y, xy, yy)
 
 

@@ -230,9 +230,11 @@ class _Materializer(formulaic.materializers.PandasMaterializer):  # type: ignore
 
     INTERFACE_EXPLICIT_OVERRIDES = False
 
-    def _encode_evaled_factor(self, factor: Any, spec: Any, *rest: Any, **options: Any) -> Any:
+    def _encode_evaled_factor(
+        self, factor: Any, spec: Any, drop_rows: Any, reduced_rank: bool = False
+    ) -> Any:
         is_known = self._check_levels(factor, spec, "which the fit did not see")
-        encoded = super()._encode_evaled_factor(factor, spec, *rest, **options)
+        encoded = super()._encode_evaled_factor(factor, spec, drop_rows, reduced_rank)
         if not is_known:
             self._check_levels(factor, spec, "which its levels= leaves out")
         return encoded

@@ -49,7 +49,7 @@ def collapsed(
     outside any `plate` or `mask` over them.
 
     Raises:
-        FitError: if float32 is too coarse for a sampler, beyond 250,000 rows or at a concrete point.
+        FitError: if float32 is too coarse to sample: beyond 250,000 rows, or at a concrete point.
     """
     if not isinstance(name, str):
         raise TypeError('The site\'s name comes first: collapsed("y", X, y, prior=...).')
