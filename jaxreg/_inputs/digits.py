@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -33,7 +34,7 @@ class Digits(NamedTuple):
 
 def eps_of(given: Any, array: Any) -> np.ndarray:
     """For each column, the relative spacing of its own type if that is narrow, or else 0."""
-    is_plain = given is array or isinstance(given, list | tuple)
+    is_plain = isinstance(given, np.ndarray | jax.Array | list | tuple)
     types = [array.dtype.name] if is_plain else column_types(given)
     eps = np.array([_EPS.get(name.removesuffix("[pyarrow]"), 0.0) for name in types])
     return np.broadcast_to(eps, array.shape[1:] or (1,))

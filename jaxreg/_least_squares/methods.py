@@ -11,8 +11,7 @@ From sums there are no rows to go back to, so only the first and the third apply
 
 from __future__ import annotations
 
-from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -247,16 +246,18 @@ def _refined(
             is_settled,
         )
 
-    def turn(carry: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
+    def turn(carry: tuple[Array, Array, tuple]) -> tuple[Array, Array, tuple]:
         turns, is_open, earlier = carry
-        later = improved(replace_leaves(state, changes, earlier), turns)
-        chosen = [
-            lax.select(jnp.broadcast_to(is_open, old.shape), new, old)
-            for new, old in zip(compress(jax.tree.leaves(later), changes), earlier, strict=True)
-        ]
-        return turns + 1, is_open & ~later.is_settled, chosen
+        later = improved(whole(earlier), turns)
+        chosen = jax.tree.map(
+            lambda a, b: lax.select(jnp.broadcast_to(is_open, b.shape), a, b), later, earlier
+        )
+        return turns + 1, is_open & ~later[-1], chosen
 
-    start: Any = jnp.int32(0), is_open, list(compress(jax.tree.leaves(state), changes))
-    return replace_leaves(
-        state, changes, lax.while_loop(lambda carry: some(carry[1]), turn, start)[2]
+    sums, factor = state.sums, state.factor
+    own = (
+        (sums.y.mean, sums.xy, sums.yy, sums.rss_error),
+        (factor.slopes, factor.intercept, factor.rss),
     )
+    start = jnp.int32(0), is_open, (*own, state.method, state.is_settled)
+    return whole(lax.while_loop(lambda carry: some(carry[1]), turn, start)[2])
