@@ -34,6 +34,7 @@ def record(cls: type[T]) -> type[T]:
     fixed = [field.name for field in fields if field.metadata.get("static")]
     keys = [jax.tree_util.GetAttrKey(field.name) for field in fields if field.name not in fixed]
     names = [key.name for key in keys]
+    every_name = names + fixed
 
     def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
         state = vars(self)
@@ -44,7 +45,9 @@ def record(cls: type[T]) -> type[T]:
         return list(zip(keys, children, strict=True)), statics
 
     def unflatten(statics: tuple[Any, ...], children: Any) -> T:
-        return unchecked(cls, **dict(zip(names + fixed, (*children, *statics), strict=True)))
+        self = object.__new__(cls)
+        vars(self).update(zip(every_name, (*children, *statics), strict=True))
+        return self
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     jax.export.register_pytree_node_serialization(

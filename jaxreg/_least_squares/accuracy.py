@@ -183,12 +183,6 @@ def is_clear_of_underflow(columns: Columns, sums: Sums) -> Array:
     return every((size == 0) | (size >= least))
 
 
-def design_is_precise(sums: Sums, factor: Factor, intercept: bool, coarse: bool) -> Array:
-    """`coarse` says that some of the data may have come in a narrower type than float64."""
-    precise = is_clear_of_underflow(sums.x, sums)
-    return precise & every(sharp_columns(sums, factor, intercept)) if coarse else precise
-
-
 def suits_intercept(sums: Sums, factor: Factor) -> Array:
     """Whether sums that may have been checked only about zero are good enough about the mean."""
     loss = largest(factor.amplification(sums.x.square), 0)
@@ -198,12 +192,15 @@ def suits_intercept(sums: Sums, factor: Factor) -> Array:
 def judge_residual(
     sums: Sums, factor: Factor, count: Array, df: Array, intercept: bool, coarse: bool
 ) -> tuple[Array, Array]:
-    """Whether the fit is exact, and whether rounding leaves that verdict, or `s`, sound."""
+    """Whether the fit is exact, and whether rounding leaves that verdict, or `s`, sound.
+
+    `coarse` says that some of the data may have come in a narrower type than float64.
+    """
     parts = sums.x, sums.y
     floors = [noise(columns, sums, intercept) for columns in parts]
-    exact, precise = ~(factor.rss > factor.cancelled(*floors)), is_clear_of_underflow(sums.y, sums)
+    exact = ~(factor.rss > factor.cancelled(*floors))
     if not coarse:
-        return exact, precise
+        return exact, jnp.ones_like(exact)
     errors = [rounding(columns, sums, intercept) for columns in parts]
     # Errors average out over the rows, except where they are tied.
     effects = [
@@ -218,7 +215,7 @@ def judge_residual(
     is_credible = (factor.rss <= factor.cancelled(*own)) & (
         sums.y.square[0] >= EXACT_FIT_SPREAD**2 * factor.cancelled(*errors)
     )
-    return exact, precise & jnp.where(exact, is_credible, is_sharp)
+    return exact, jnp.where(exact, is_credible, is_sharp)
 
 
 def residuals_add_up(share: Array, noise: Array) -> Array:

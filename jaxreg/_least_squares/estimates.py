@@ -12,9 +12,11 @@ import jax.numpy as jnp
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import every, joined, total
+from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._jax.records import replace
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.methods import State
 from jaxreg._least_squares.problem import Estimates, Problem, Solution
 from jaxreg._least_squares.rows import Window
 from jaxreg._least_squares.status import Status, first_fault
@@ -25,15 +27,8 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Int
 
 
-def concluded(
-    problem: Problem,
-    window: Window | None,
-    sums: Sums,
-    factor: Factor,
-    method: Array,
-    is_settled: Array,
-    is_dependent: Array | None,
-) -> Solution:
+def concluded(problem: Problem, window: Window | None, state: State) -> Solution:
+    sums, factor, method, is_settled, is_dependent, is_in_range = state
     intercept, coarse, count = problem.intercept, problem.is_coarse, problem.count
     found: Any = None
     if window:
@@ -55,7 +50,13 @@ def concluded(
     bare = replace(factor, centre=None, level=None, level_variance=None)
     sums, factor = _as_given(problem, sums, factor)
 
-    precise = accuracy.design_is_precise(sums, factor, intercept, coarse)
+    precise = jnp.ones(sums.weight.high.shape, bool)
+    if is_in_range:
+        sums = replace(sums, x_is_finite=precise, y_is_finite=~jnp.isnan(sums.y.mean.high[0]))
+    else:
+        precise &= accuracy.is_clear_of_underflow(sums.x, sums)
+    if coarse:
+        precise &= every(accuracy.sharp_columns(sums, factor, intercept))
     if intercept and not window:
         precise &= accuracy.suits_intercept(sums, factor)
     wanted = factor.columns if problem.independent else problem.columns
@@ -70,7 +71,7 @@ def concluded(
         - int(intercept)
         - (len(factor.columns) if wanted is None else total(wanted.astype(count.dtype), 0))
     )
-    status = judge(sums, factor, count, df, design_status, intercept, coarse)
+    status = judge(sums, factor, count, df, design_status, intercept, coarse, is_in_range)
     estimates = estimate(sums, factor, df, status, intercept)
     return Solution(found, bare, design_status, status, estimates, method, is_settled)
 
@@ -144,12 +145,16 @@ def judge(
     design_status: Array,
     intercept: bool,
     coarse: bool,
+    is_in_range: bool = False,
 ) -> Int[Array, ""]:
     """The status of a regression, given that of its design alone."""
     exact, precise = accuracy.judge_residual(sums, factor, count, df, intercept, coarse)
-    coef, se, _ = _scaled(sums, factor, df, intercept)
-    precise &= every(jnp.abs(coef) + se < jnp.inf)
-    precise &= every((se[intercept:] > 0) | ~factor.columns) | exact
+    if not is_in_range:
+        coef, se, _ = _scaled(sums, factor, df, intercept)
+        precise &= accuracy.is_clear_of_underflow(sums.y, sums) & every(
+            jnp.abs(coef) + se < jnp.inf
+        )
+        precise &= every((se[intercept:] > 0) | ~factor.columns) | exact
     faults = {
         Status.NON_FINITE: ~sums.y_is_finite | (design_status == Status.NON_FINITE),
         Status.NEGATIVE_WEIGHT: sums.has_negative_weight,
@@ -174,12 +179,15 @@ def estimate(sums: Sums, factor: Factor, df: Array, status: Array, intercept: bo
 
 
 def _scaled(sums: Sums, factor: Factor, df: Array, intercept: bool) -> Estimates:
-    of_intercept, of_slopes = factor.variances()
+    of_intercept, variances = factor.variances()
     s = jnp.sqrt(jnp.where(factor.rss > 0, factor.rss, 1) * (1 / jnp.where(df > 0, df, 1)))
-    unit = sums.y.unit * reciprocal(sums.x.unit)
-    spreads = jnp.where(factor.columns, jnp.sqrt(jnp.where(factor.columns, of_slopes, 1)), 0)
-    coef, se = factor.slopes * unit, s[None] * spreads * unit
+    coef, per_x = factor.slopes, reciprocal(sums.x.unit)
     if intercept:
-        coef = joined(factor.intercept[None] * sums.y.unit, coef)
-        se = joined((s * jnp.sqrt(of_intercept))[None] * sums.y.unit, se)
+        coef, variances = (
+            joined(factor.intercept[None], coef),
+            joined(of_intercept[None], variances),
+        )
+        per_x = jnp.pad(per_x, [(1, 0)] + [(0, 0)] * s.ndim, constant_values=1)
+    unit = sums.y.unit * per_x
+    coef, se = coef * unit, s[None] * root_or_zero(variances) * unit
     return Estimates(coef, se, s * sums.y.unit[0])

@@ -51,6 +51,7 @@ class State(NamedTuple):
     method: Int[Array, ""]
     is_settled: Bool[Array, ""]
     is_dependent: Bool[Array, ""] | None = None  # only double words can tell
+    is_in_range: bool = False  # True if no fit that is settled can overflow or underflow
 
 
 def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning) -> State:
@@ -93,7 +94,7 @@ def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning
     state = State(sums, factor, jnp.full(holds.shape, Method.ONE_PASS, jnp.int8), holds)
     if window and not problem.only and window.work > tuning.small_work:
         state = _refined(problem, window, state, ~holds & is_sound & in_range, loss, tuning)
-    return state._replace(is_settled=state.is_settled & is_sound)
+    return state._replace(is_settled=state.is_settled & is_sound, is_in_range=window is not None)
 
 
 def in_double_words(problem: Problem, window: Window | None, tuning: Tuning) -> State:

@@ -26,6 +26,7 @@ from jaxreg._least_squares.rows import (
     in_blocks,
     sum_blocks,
     sum_over_rows,
+    take,
 )
 from jaxreg._least_squares.sums import reciprocal, unit_for
 from jaxreg._least_squares.tuning import Tuning
@@ -108,19 +109,22 @@ def _fused(
     ]
     pairs = [(i, j) for i in range(0 if with_design else p + 1, p + 2) for j in range(i + 1)]
     terms = [lax.mul(factors[i], factors[j]) for i, j in pairs]
-    sums = reduce_each(terms, lax.add, axis=-1) if in_one_loop else [term.sum(-1) for term in terms]
+    sums: Any = (
+        reduce_each(terms, lax.add, axis=-1) if in_one_loop else [term.sum(-1) for term in terms]
+    )
     if length < covered:
-        sums = jnp.unstack(sum_blocks(jnp.stack(sums), 2))
-    table = dict(zip(pairs, sums, strict=True))
+        sums = sum_blocks(jnp.stack(sums), 2)
 
     def stacked(rows: Sequence[int], columns: Sequence[int]) -> Array:
-        entries = [lax.reshape(table[max(i, j), min(i, j)], (1, d)) for i in rows for j in columns]
-        return lax.optimization_barrier(lax.concatenate(entries, 0)).reshape(
-            len(rows), len(columns), 1, d
-        )
+        places = [pairs.index((max(i, j), min(i, j))) for i in rows for j in columns]
+        if length < covered:
+            entries = take(sums, np.array(places))
+        else:  # many times quicker than a gather, which counts where the rows are few
+            entries = lax.optimization_barrier(jnp.stack([sums[i] for i in places]))
+        return entries.reshape(len(rows), len(columns), 1, d)
 
     design = stacked(range(p + 1), range(p + 1)) if with_design else None
-    found = Products(design, stacked([p + 1], range(p + 1))[0], table[p + 1, p + 1][None, None])
+    found = Products(design, stacked([p + 1], range(p + 1))[0], sums[-1][None, None])
     if covered == n:
         return found
     repeats = None if window.rows.repeats is None else window.rows.repeats - covered

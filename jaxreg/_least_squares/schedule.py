@@ -121,7 +121,7 @@ def _in_chunks(
             shape = these.size, those.size
             problem = _to_back(jax.tree.map(lambda leaf: those.of(these.of(leaf), 1), rest), shape)
             part = window and window.within(designs=these, responses=those)
-            return _to_front(concluded(problem, part, *method(problem, part, tuning)), shape)
+            return _to_front(concluded(problem, part, method(problem, part, tuning)), shape)
 
         return map_chunks(of_responses, responses, width, axis=1, over=over)
 
