@@ -6,12 +6,15 @@ import functools
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxreg._distributions.multivariate_t import draw_with_mixing
 from jaxreg._distributions.univariate import as_shape
-from jaxreg._jax.records import record
+from jaxreg._inputs.arrays import USE_FLOAT64
+from jaxreg._jax.records import is_traced, record
+from jaxreg._least_squares.accuracy import STANDARD_ERRORS
 from jaxreg._model.batch import compiled
-from jaxreg._model.posterior import Posterior, as_posterior
+from jaxreg._model.posterior import Posterior, as_posterior, factor_of
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, PRNGKeyArray
@@ -40,10 +43,24 @@ def sample(key: PRNGKeyArray, post: Posterior, shape: int | tuple[int, ...] = ()
     """
     if isinstance(key, Posterior):
         raise TypeError("The key comes first: jaxreg.sample(key, post, shape).")
-    return _sample(key, as_posterior(post), as_shape(shape))
+    draws, is_blurred = _sample(key, as_posterior(post), as_shape(shape))
+    if is_blurred is not None and not is_traced(is_blurred) and not is_blurred.ndim and is_blurred:
+        raise ValueError(
+            "float32 cannot hold draws of these coefficients: rounding the intercept would move "
+            "the line off the data. Draw from predict_mean or predict, centre X and y before the "
+            f"fit, or use float64. {USE_FLOAT64}"
+        )
+    return draws
 
 
 @functools.partial(compiled, static=(2,))
-def _sample(key: Array, post: Posterior, shape: tuple[int, ...]) -> Draws:
+def _sample(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Draws, Array | None]:
     beta, mixing = draw_with_mixing(post.beta, key, shape)
-    return Draws(beta, jnp.broadcast_to(post.s, mixing.shape) / mixing)
+    sigma, is_blurred = jnp.broadcast_to(post.s, mixing.shape) / mixing, None
+    if post.intercept and beta.dtype == jnp.float32:
+        rounding = jnp.finfo(beta.dtype).eps / 4 * (jnp.abs(post.coef) + post.se)[..., 0]
+        is_blurred = post.ok & (
+            rounding > STANDARD_ERRORS * post.s * (1 + factor_of(post).level_variance) ** 0.5
+        )
+        beta = jnp.where(lax.expand_dims(is_blurred[..., None], range(len(shape))), jnp.nan, beta)
+    return Draws(beta, sigma), is_blurred

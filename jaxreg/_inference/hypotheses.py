@@ -18,7 +18,7 @@ from jaxreg._inference.prediction import raise_if_blurred
 from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
 from jaxreg._inputs.digits import in_two_words
 from jaxreg._inputs.frames import column_labels
-from jaxreg._inputs.names import matched
+from jaxreg._inputs.names import by_label, matched
 from jaxreg._inputs.options import as_indices
 from jaxreg._jax.records import is_traced, record, show
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
@@ -117,7 +117,7 @@ def judged_by_f(post: Posterior, square: Array, df1: Any) -> FTest:
 
 def _as_contrasts(L: Any, post: Posterior) -> tuple[Double, Array | None, Any]:
     """Its rows, the `eps` of any rounding that they have had, and whether they are independent."""
-    L = matched(L, post.names, "L") if column_labels(L) else L
+    L = matched(L, post.names, "L") if column_labels(L) else by_label(L, post.names, "L")
     k, dtype, rows = n_coefficients(post), post.s.dtype, as_numbers(L, "L")
     if np.ndim(rows) not in (1, 2) or rows.shape[-1] != k or not rows.size:
         raise ValueError(

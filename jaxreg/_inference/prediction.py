@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -98,7 +99,8 @@ def raise_if_blurred(is_blurred: Array | None) -> None:
 def _new_rows(post: Posterior, X_new: Any, weights: Any) -> NewRows:
     check_row_labels(X_new=X_new, weights=weights)
     post = as_posterior(post)
-    centre = None if post.status.ndim else factor_of(post).centre
+    centre: Any = factor_of(post).centre
+    centre = centre if math.prod(centre.high.shape[:-1]) == 1 else None
     X, digits = as_new_rows(
         X_new, n_predictors(post), labels_of(post).predictors, post.s.dtype, centre
     )
@@ -140,9 +142,7 @@ def _rowwise(post: Posterior, rows: NewRows) -> tuple[Array, Array, Array, Array
         valid &= rows.weights > 0
     if rows.digits is None:
         return loc, of_mean, own, valid, None
-    is_blurred = (
-        valid & post.ok & _is_blurred(post, X, rows.digits, factor.centre, loc, of_mean, own)
-    )
+    is_blurred = valid & _is_blurred(post, X, rows.digits, factor.centre, loc, of_mean, own)
     return loc, of_mean, own, valid & ~is_blurred, is_blurred.any()
 
 
@@ -156,10 +156,14 @@ def _is_blurred(
     own: Array,
 ) -> Bool[Array, " r"]:
     """A row near the centre was rounded as the centre would be. Further out the scale grows too."""
-    slopes = (jnp.abs(post.coef) + post.se)[post.intercept :] / post.s
+    # An exact fit has no scale, so it is held to a thousandth of the response's spread.
+    sums = sums_of(post)
+    spread = jnp.sqrt(sums.y.square[0] / sums.weight.high) * sums.y.unit[0]
+    s, of_mean = jnp.where(post.ok, post.s, spread / 50), jnp.where(post.ok, of_mean, 1 + of_mean)
+    slopes = (jnp.abs(post.coef) + post.se)[post.intercept :] / s
     steps = (digits.eps / 4 * centre.high * slopes) ** 2
-    of_rows = total(jnp.where(inexact(X, sums_of(post).x.ties[None]), steps[None], 0))
-    of_answer = (jnp.finfo(loc.dtype).eps / 4 * loc / post.s) ** 2
+    of_rows = total(jnp.where(inexact(X, sums.x.ties[None]), steps[None], 0))
+    of_answer = (jnp.finfo(loc.dtype).eps / 4 * loc / s) ** 2
     allowed = STANDARD_ERRORS**2 * (of_mean + own)
     return (of_rows > allowed + 16 * of_answer) | (of_answer > STANDARD_ERRORS**2 * (of_mean + 1))
 

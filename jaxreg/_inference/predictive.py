@@ -67,7 +67,7 @@ def _draw(law: Prediction, key: Array, shape: tuple[int, ...]) -> Array:
     shared, dtype, whole = law._shared, law.loc.dtype, shape + law.loc.shape
     if shared.rows.shape[-2:-1] != whole[-1:]:
         raise ValueError("These rows were picked from a prediction. Predict at them afresh.")
-    valid, p = law.scale > 0, shared.rows.shape[-1]
+    valid, p = (law.scale >= 0) & (shared.s > 0)[..., None], shared.rows.shape[-1]
     gamma_key, beta_key, own_key = jax.random.split(key, 3)
     with jax.numpy_rank_promotion("allow"):
         z = jax.random.normal(beta_key, (*whole[:-1], p + 1), dtype)

@@ -264,8 +264,9 @@ def _predict_mean(average: ModelAverage, X: Array, digits: Digits | None) -> Arr
     means = average._centre[-1].value + total(offsets * slopes[None])
     if digits is None:
         return nan_unless(average.ok, means)
-    # The rows may have been rounded already, by much of what the predictors explain.
+    # The rows may have been rounded already, and so is the answer.
     blur = total(
         jnp.where(accuracy.inexact(X), (digits.eps / 4 * centre.high * slopes)[None] ** 2, 0)
     )
+    blur += (jnp.finfo(means.dtype).eps / 4 * means) ** 2
     return nan_unless(average.ok & (blur <= (accuracy.STANDARD_ERRORS * average._s) ** 2), means)

@@ -58,6 +58,7 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
         } | columns
     # A tight interval needs more digits than usual for its ends to differ.
     digits = np.log10(np.clip(np.abs(np.nan_to_num(t)), 10, 1e12)).astype(int).ravel() + 3
+    digits = np.minimum(digits, np.finfo(coef.dtype).precision + 1)
     shown = dict.fromkeys(["coef", *ends], digits)
     prior = "reference" if isinstance(post.prior, Reference) else type(post.prior).__name__
     if post.status.ndim:
@@ -108,6 +109,9 @@ def _notes(post: Posterior, found: dict[str, Any], labels: list[str]) -> list[st
         df = f"{show(test.df1)} and {show(test.df2)} df"
         p = tail_area(math.exp(test.log_p_value))
         notes.append(f"F = {show(test.statistic)} on {df}, p {p if '<' in p else f'= {p}'}")
+    coef, se = np.abs(found["rows"][:2])
+    if rounded := [labels[j] for j in np.flatnonzero(np.spacing(coef) > se / 2) if se[j]]:
+        notes.append(f"In {coef.dtype}, rounding is not small beside the se of {listing(rounded)}")
     if left_out := [labels[post.intercept + j] for j in np.flatnonzero(~np.asarray(post.columns))]:
         notes.append(f"Left out: {listing(left_out, most=20)}")
     return notes

@@ -166,7 +166,10 @@ def as_new_rows(
     if not is_wider(X, dtype):
         return _narrowed(X, eps, dtype, None)
     return _narrowed(
-        X, eps, dtype, origin_of(X) if centre is None or is_traced(centre) else on_host(centre)
+        X,
+        eps,
+        dtype,
+        origin_of(X) if centre is None or is_traced(centre) else on_host(centre).ravel(),
     )
 
 

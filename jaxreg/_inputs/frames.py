@@ -24,6 +24,12 @@ def column_names(value: Any) -> Names | None:
     return None if labels == list(range(len(labels))) else tuple(map(str, labels))
 
 
+def entry_names(value: Any) -> Names | None:
+    """The labels of a pandas series or frame whose rows are named with text."""
+    is_named = hasattr(value, "iloc") and all(isinstance(label, str) for label in value.index)
+    return tuple(value.index) if is_named else None
+
+
 def column_types(value: Any) -> list[str]:
     """In lower case, for each column of a frame, or once for anything else."""
     if column_labels(value) is None:

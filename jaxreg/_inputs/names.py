@@ -6,7 +6,7 @@ import collections
 import re
 from typing import Any
 
-from jaxreg._inputs.frames import Names, column_labels, column_names, take_columns
+from jaxreg._inputs.frames import Names, column_labels, column_names, entry_names, take_columns
 from jaxreg._report.table import listing
 
 _INTERCEPT = re.compile(r".*intercept.*|_?cons(t|tant)?|1|(b|beta|β)_?[0₀]", re.IGNORECASE)
@@ -18,8 +18,9 @@ def positions(wanted: Names, found: Names, what: str) -> list[int]:
         return list(range(len(found)))
     place = {name: j for j, name in enumerate(found)}
     if missing := [repr(name) for name in wanted if name not in place]:
+        has = listing(list(map(repr, found)) or ["no names"])
         raise ValueError(
-            f"{what} lacks {listing(missing, 'column')}. It has {listing(list(map(repr, found)))}. "
+            f"{what} lacks {listing(missing, 'column')}. It has {has}. "
             "Columns are matched by name: add or rename them, or pass .to_numpy() to go by "
             "position. For a formula's terms, use the methods of its fit, such as .predict(frame)."
         )
@@ -34,14 +35,28 @@ def positions(wanted: Names, found: Names, what: str) -> list[int]:
 
 def matched(value: Any, names: Names | None, what: str) -> Any:
     """The columns of `value` with these `names`, in their order. Arrays go by position."""
-    found = column_names(value)
-    if found is None:
+    found, labels = column_names(value), column_labels(value)
+    if labels is None and not (found and names):
         return value
-    if names is None:  # those of a frame that had only its positions, which may now be shuffled
-        names = tuple(map(str, range(len(found))))
-        if set(names) != set(found) or column_labels(value) is None:
-            return value
-    return take_columns(value, positions(names, found, what))
+    return take_columns(
+        value, order_of(names, found, len(labels) if labels is not None else 1, what)
+    )
+
+
+def order_of(wanted: Names | None, found: Names | None, size: int, what: str) -> list[int]:
+    """Like `positions`. Unnamed columns go by position, unless the names are positions too."""
+    numbers = tuple(map(str, range(size)))
+    if found is None:
+        found, wanted = numbers, wanted if wanted and set(wanted) <= set(numbers) else numbers
+    elif wanted is None:
+        wanted = numbers if set(numbers) == set(found) else found
+    return positions(wanted, found, what)
+
+
+def by_label(series: Any, names: Names | None, what: str) -> Any:
+    """The entries of a pandas series in the order of `names`, if it is labelled with text."""
+    found = entry_names(series)
+    return series.iloc[positions(names, found, what)] if names and found else series
 
 
 def coefficient_names(names: Any, p: int, intercept: bool) -> list[str]:

@@ -46,7 +46,7 @@ def concluded(problem: Problem, window: Window | None, state: State) -> Solution
             y_is_finite=None,
             has_negative_weight=window.has_negative(),
         )
-        found = replace(sums, x=replace(x, square=None), y=replace(y, square=None))
+        found = replace(sums, is_absent=None, x=replace(x, square=None), y=replace(y, square=None))
     bare = replace(factor, centre=None, level=None, level_variance=None)
     sums, factor = _as_given(problem, sums, factor)
 
@@ -115,6 +115,8 @@ def _as_given(problem: Problem, sums: Sums, factor: Factor) -> tuple[Sums, Facto
         y_is_finite=y.is_finite() & of_x,
         has_negative_weight=is_negative,
     )
+    is_absent = jnp.zeros(x.unit.shape, bool) if problem.columns is None else ~problem.columns
+    sums = replace(sums, is_absent=is_absent)
     if not problem.is_coarse:
         return sums, factor
 

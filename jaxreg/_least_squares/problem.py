@@ -102,7 +102,20 @@ class Solution:
 
         x, y = (Columns(double(c), of(c), of(c), of(c), of(c), of(c)) for c in (p, 1))
         flag, code, k = of(kind=bool), of(kind=np.int8), p + problem.intercept
-        sums = Sums(double(), x, double(p, p), y, double(p), double(1), of(), *[flag] * 4)
+        sums = Sums(
+            double(),
+            x,
+            double(p, p),
+            y,
+            double(p),
+            double(1),
+            of(),
+            flag,
+            flag,
+            flag,
+            flag,
+            of(p, kind=bool),
+        )
         of_design = of(p, p), of(p, kind=bool), double(p), of(p), of()
         factor = Factor(*of_design, double(), of(p), of(), of(p), of())
         return Solution(sums, factor, code, code, Estimates(of(k), of(k), of()), code, flag)

@@ -79,12 +79,26 @@ class Sums:
     y_is_finite: Bool[Array, ""]
     has_negative_weight: Bool[Array, ""] = shared()
     suits_intercept: Bool[Array, ""] = shared()  # False if only checked for a model without one
+    is_absent: Bool[Array, " p"] = shared()  # left out of the fit that they come from
 
     @staticmethod
     def of(weight: Double, x: Columns, xx: Double, y: Columns, xy: Double, yy: Double) -> Sums:
         """Of sound rows, summed exactly."""
         of_x, of_y = jnp.ones(weight.high.shape, bool), jnp.ones(yy.high.shape[1:], bool)
-        return Sums(weight, x, xx, y, xy, yy, jnp.zeros_like(yy.high[0]), of_x, of_y, ~of_x, of_x)
+        return Sums(
+            weight,
+            x,
+            xx,
+            y,
+            xy,
+            yy,
+            jnp.zeros_like(yy.high[0]),
+            of_x,
+            of_y,
+            ~of_x,
+            of_x,
+            jnp.zeros(x.unit.shape, bool),
+        )
 
     def for_model(self, intercept: bool) -> tuple[Double, Double, Double]:
         """`xx`, `xy` and `yy` about the model's centre, which is zero without an intercept."""
@@ -105,7 +119,7 @@ class Sums:
         """These predictors, in this order."""
         at = np.array(predictors, int)
         x, xy = jax.tree.map(lambda leaf: leaf[at], (self.x, self.xy))
-        return replace(self, x=x, xx=self.xx[np.ix_(at, at)], xy=xy)
+        return replace(self, x=x, xx=self.xx[np.ix_(at, at)], xy=xy, is_absent=self.is_absent[at])
 
     def only(self, columns: Bool[Array, " p"] | None) -> Sums:
         """With zeros for the other predictors, whatever they held."""
@@ -115,7 +129,9 @@ class Sums:
             zero_unless(columns[:, None] & columns[None], self.xx),
             zero_unless(columns, self.xy),
         )
-        return replace(self, x=self.x.only(columns), xx=xx, xy=xy)
+        return replace(
+            self, x=self.x.only(columns), xx=xx, xy=xy, is_absent=self.is_absent | ~columns
+        )
 
     def checked(self) -> Sums:
         """With what is not finite noted and set to zero, or it would spoil shared gradients."""
@@ -209,6 +225,7 @@ def combine(a: Sums, b: Sums) -> Sums:
         y_is_finite=a.y_is_finite & b.y_is_finite,
         has_negative_weight=a.has_negative_weight | b.has_negative_weight,
         suits_intercept=a.suits_intercept & b.suits_intercept,
+        is_absent=a.is_absent | b.is_absent,
     ).checked()
 
 

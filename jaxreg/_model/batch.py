@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._inputs.data import Labels
+from jaxreg._inputs.names import positions
 from jaxreg._jax.records import is_traced, replace, roles
 
 T = TypeVar("T")
@@ -55,6 +56,11 @@ def each_member(function: Callable[..., T], shape: tuple[int, ...], *results: An
     """`function` of each member of `results`. What is stored once is worked on once."""
     if not shape:
         return function(*results)
+    if not {len(leaf) for leaf in jax.tree.leaves(results)} <= {1, shape[0]}:
+        raise ValueError(
+            "This batch was joined or cut leaf by leaf, but fit(X, Y) stores its design once. Pick "
+            "members with posts[i], or make each batch with jax.vmap(jaxreg.fit, (None, 1))(X, Y)."
+        )
     axes = jax.tree.map(lambda leaf: 0 if len(leaf) == shape[0] else None, results)
     own = jax.tree.map(lambda leaf: leaf if len(leaf) == shape[0] else leaf[0], results)
     return jax.vmap(lambda *one: each_member(function, shape[1:], *one), axes)(*own)
@@ -82,14 +88,13 @@ def member(result: Any, index: Any) -> Any:
     batch, labels = result._batch, result._labels
     if not batch:
         raise TypeError("This is one fit, not a batch. For a coefficient, index its .coef.")
-    if isinstance(index, str) and labels.responses:
-        if index not in labels.responses:
-            raise KeyError(f"There is no response {index!r}. There are {list(labels.responses)}.")
-        index = labels.responses.index(index)
+    if isinstance(index, str):
+        (index,) = positions((index,), labels.responses or (), "The batch")
+    elif isinstance(index, list) and index and isinstance(index[0], str):
+        index = positions(tuple(index), labels.responses or (), "The batch")
     if is_traced(index):
-        raise_for = TypeError("A traced index must be whole numbers, along the batch's first axis.")
         if isinstance(index, tuple) or not jnp.issubdtype(index.dtype, jnp.integer):
-            raise raise_for
+            raise TypeError("A traced index must be whole numbers, along the batch's first axis.")
         places = [index]
     else:
         index = tuple(map(_on_host, index)) if isinstance(index, tuple) else _on_host(index)

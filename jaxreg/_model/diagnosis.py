@@ -102,6 +102,13 @@ def explain(post: Posterior, data: Data | None = None, names: Sequence[str] | No
     labels = _labels(names, post._p)
     match status := Status(int(post.status)):
         case Status.NON_FINITE | Status.NEGATIVE_WEIGHT:
+            if (
+                absent := np.asarray(post.moments._sums.is_absent) & np.asarray(post.columns)
+            ).any():
+                return (
+                    f"These moments come from a fit that left out {_columns(absent, labels)}. Pass "
+                    "the same columns=, or take them from jaxreg.moments."
+                )
             if data and (reason := explain_rows(status, data, names, post.s.dtype, post.columns)):
                 return reason
             return _UNPLACED[status]

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreg._inputs.data import Data, Given, as_given
 from jaxreg._inputs.frames import Names
-from jaxreg._inputs.names import positions
+from jaxreg._inputs.names import by_label
 from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.problem import Method, Rows
@@ -79,6 +79,7 @@ def posterior(
     Posterior(coef=[-0.5, 1.7], se=[0.7746, 0.28284], s=0.63246, df=2, status=OK)
     """
     moments, prior = as_moments(moments, "posterior(moments(X, y))"), as_prior(prior)
+    prior = prior._matched(moments._names, intercept)
     columns = _as_columns(columns, moments._p, moments._names, prior)
     run = functools.partial(_update_batch, moments, prior, as_flag(intercept, "intercept"), columns)
     post = (
@@ -93,7 +94,7 @@ def posterior(
 
 def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = None) -> Posterior:
     """`fit`, of checked arguments."""
-    data = given.rounded(shift=intercept)
+    data, prior = given.rounded(shift=intercept), prior._matched(given.labels.predictors, intercept)
     columns = _as_columns(columns, data.X.shape[1], given.labels.predictors, prior)
     post = on_rows(
         lambda data, only: _fit(data, prior, intercept, columns, only), data, prior, columns
@@ -141,8 +142,7 @@ def _as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
                 'A Conjugate prior can fit every column. Leave out columns="independent".'
             )
         return Independent()
-    if hasattr(columns, "iloc") and names and columns.index.dtype.kind not in "iu":
-        columns = columns.iloc[positions(names, tuple(map(str, columns.index)), "columns")]
+    columns = by_label(columns, names, "columns")
     flags = (
         None
         if isinstance(columns, str)

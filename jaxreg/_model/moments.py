@@ -14,7 +14,7 @@ from jax import lax
 from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.arrays import USE_FLOAT64, as_parameters, floating_type, known, require
 from jaxreg._inputs.data import Data, Labels, as_given
-from jaxreg._inputs.names import positions
+from jaxreg._inputs.names import order_of, positions
 from jaxreg._jax.devices import fold, from_all
 from jaxreg._jax.records import record, replace, shared, show, static
 from jaxreg._least_squares.problem import Method, Rows, Solution
@@ -184,9 +184,8 @@ def _in_order(piece: Moments, labels: Labels, what: str) -> Moments:
     own = piece._labels
     if own.responses and labels.responses and own.responses != labels.responses:
         piece = member(piece, positions(labels.responses, own.responses, what))
-    if own.predictors and labels.predictors and own.predictors != labels.predictors:
-        piece = _reordered(piece, tuple(positions(labels.predictors, own.predictors, what)))
-    return piece
+    order = order_of(labels.predictors, own.predictors, piece._p, what)
+    return piece if order == sorted(order) else _reordered(piece, tuple(order))
 
 
 @functools.partial(compiled, static=(1,))
@@ -232,7 +231,9 @@ def _is_sound(one: Moments) -> Array:
 @batched
 def _mean(one: Moments) -> Array:
     return jnp.where(
-        _is_sound(one), jnp.append(one._sums.x.mean.value, one._sums.y.mean.value), jnp.nan
+        _is_sound(one) & jnp.append(~one._sums.is_absent, True),
+        jnp.append(one._sums.x.mean.value, one._sums.y.mean.value),
+        jnp.nan,
     )
 
 
@@ -243,10 +244,13 @@ def _describe(one: Moments) -> tuple[Array, Array]:
     scatter = bordered((xx + xx.T) / 2, xy, sums.yy.value)
     divisor = jnp.where(spread, sums.weight.value * (n - 1) / jnp.maximum(n, 1), 1)
     scale = jnp.append(sums.x.unit, sums.y.unit) * lax.rsqrt(divisor)
-    varies = spread & (jnp.diagonal(scatter) > 0)
+    is_known = spread & jnp.append(~sums.is_absent, True)
+    varies = is_known & (jnp.diagonal(scatter) > 0)
     shrink = lax.rsqrt(jnp.where(varies, jnp.diagonal(scatter), 1))
     correlation = jnp.clip(scatter * shrink[:, None] * shrink[None, :], -1, 1)
     return (
-        jnp.where(spread, scatter * scale[:, None] * scale[None, :], jnp.nan),
+        jnp.where(
+            is_known[:, None] & is_known[None], scatter * scale[:, None] * scale[None, :], jnp.nan
+        ),
         jnp.where(varies[:, None] & varies[None, :], correlation, jnp.nan),
     )

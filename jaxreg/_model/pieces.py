@@ -11,6 +11,7 @@ import numpy as np
 from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.data import Data, Given, Labels, as_given
 from jaxreg._inputs.digits import Digits
+from jaxreg._inputs.frames import column_labels, column_names
 from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.accuracy import BLOCK_ROWS
@@ -55,15 +56,28 @@ def fit_each(
     """
     prior, intercept = as_prior(prior), as_flag(intercept, "intercept")
     sets, labels = [], Labels()
-    for _, given in _checked(data_sets, "Data set"):
+    for _, given in _checked(map(_without_series_name, data_sets), "Data set"):
         sets.append(jax.tree.map(np.array, given.rounded(shift=intercept)))
         labels = Labels(given.labels.predictors)
     order = np.argsort([-len(data.X) for data in sets], kind="stable")
+    prior = prior._matched(labels.predictors, intercept)
     fit_batch = jax.vmap(lambda data: fit_data(data, prior, intercept))
     batches = [fit_batch(_stacked(group)) for group in _groups([sets[i] for i in order])]
     place = np.argsort(order)
     posts = jax.tree.map(lambda *leaves: np.concatenate(leaves)[place], *batches)
     return jax.device_put(posts)._labelled(labels)
+
+
+def _without_series_name(piece: Any) -> Any:
+    """Separate fits may each be on another column."""
+    if (
+        isinstance(piece, tuple | list)
+        and piece
+        and column_labels(piece[0]) is None
+        and column_names(piece[0])
+    ):
+        return piece[0].rename(""), *piece[1:]
+    return piece
 
 
 def _checked(pieces: Iterable[Any], noun: str) -> Iterator[tuple[int, Given]]:

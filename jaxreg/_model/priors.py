@@ -13,8 +13,11 @@ from jax import lax
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
 from jaxreg._arithmetic.triangular import checked_cholesky
-from jaxreg._inputs.arrays import as_parameters, known, require
-from jaxreg._jax.records import choose, is_traced, record, replace, unchecked
+from jaxreg._inputs.arrays import as_numbers, as_parameters, known, require
+from jaxreg._inputs.digits import in_two_words
+from jaxreg._inputs.frames import Names, entry_names
+from jaxreg._inputs.names import coefficient_names, positions
+from jaxreg._jax.records import choose, is_traced, record, replace, static, unchecked, zero_unless
 from jaxreg._least_squares.factor import Factor, identity_like
 from jaxreg._least_squares.sums import Columns, Sums, diagonal, unit_for
 from jaxreg._special.stirling import log_gamma_ratio, stirling_error
@@ -39,6 +42,10 @@ class Marginal(NamedTuple):
 
 class Prior:
     """The steps at which a prior can act. By default it leaves the data alone."""
+
+    def _matched(self, names: Names | None, intercept: bool) -> Prior:
+        """With any labelled parameters in the order of these predictors."""
+        return self
 
     def _for_model(self, k: int, dtype: np.dtype) -> tuple[Prior, Array | bool]:
         """In the data's type and safe to compute with, and whether it was valid."""
@@ -128,6 +135,8 @@ class Conjugate(Prior):
     precision: Float[Array, "..."]
     df: Float[Array, ""]
     s: Float[Array, ""]
+    _mean_low: Float[Array, " *k"]  # what rounding took off, which counts beside a shifted response
+    _names: tuple[Names | None, Names | None] = static()  # of a labelled mean and precision
 
     def __init__(self, *, mean: ArrayLike = 0.0, precision: ArrayLike, df: ArrayLike, s: ArrayLike):
         (centre,), (matrix,) = as_parameters(mean=mean), as_parameters(precision=precision)
@@ -141,7 +150,22 @@ class Conjugate(Prior):
         valid = _is_positive(known(matrix)) if matrix.ndim < 2 else _is_definite(matrix)
         _require_of_host(precision, valid, message)
         df, s = positive_scalar("df", df), positive_scalar("s", s)
-        vars(self).update(mean=centre, precision=matrix, df=df, s=s)
+        low = jnp.asarray(in_two_words(as_numbers(mean, "mean"), centre.dtype).low)
+        names = entry_names(mean), entry_names(precision)
+        vars(self).update(mean=centre, precision=matrix, df=df, s=s, _mean_low=low, _names=names)
+
+    def _matched(self, names: Names | None, intercept: bool) -> Conjugate:
+        if self._names == (None, None) or names is None:
+            return self
+        wanted = tuple(coefficient_names(names, len(names), intercept))
+        of_mean, of_precision = (
+            np.array(positions(wanted, found, "The prior")) if found else ...
+            for found in self._names
+        )
+        precision = self.precision[of_precision]
+        precision = precision[:, of_precision] if precision.ndim == 2 else precision
+        changes = {"mean": self.mean[of_mean], "_mean_low": self._mean_low[of_mean]}
+        return replace(self, precision=precision, _names=(None, None), **changes)
 
     def _for_model(self, k: int, dtype: np.dtype) -> tuple[Conjugate, Array]:
         _check_single(self.df)
@@ -151,6 +175,8 @@ class Conjugate(Prior):
                 f"has shape {self.mean.shape} and its precision {self.precision.shape}."
             )
         given = jax.tree.map(lambda leaf: leaf.astype(dtype), self)
+        lost = self.mean - given.mean.astype(self.mean.dtype)
+        given = replace(given, _mean_low=given._mean_low + lax.stop_gradient(lost).astype(dtype))
         is_matrix = given.precision.ndim == 2
         valid = _is_definite(given.precision) if is_matrix else _is_positive(given.precision).all()
         valid &= jnp.isfinite(given.mean).all() & _is_positive(given.df) & _is_positive(given.s)
@@ -185,24 +211,24 @@ class Conjugate(Prior):
 
     def _as_rows(self, p: int, intercept: bool, columns: Array | None) -> Sums:
         k = p + intercept
-        mean = jnp.broadcast_to(self.mean, (k,))
+        mean = Double(self.mean, self._mean_low).map(lambda word: jnp.broadcast_to(word, (k,)))
         if self.precision.ndim == 2:
             matrix = (self.precision + self.precision.T) / 2
         else:
             matrix = jnp.diag(jnp.broadcast_to(self.precision, (k,)))
         if not intercept:
-            mean, matrix = jnp.pad(mean, (1, 0)), jnp.pad(matrix, (1, 0))
+            mean, matrix = mean.map(lambda word: jnp.pad(word, (1, 0))), jnp.pad(matrix, (1, 0))
         if columns is not None:
             is_in = jnp.pad(columns, (1, 0), constant_values=True)
             mean, matrix = (
-                jnp.where(is_in, mean, 0),
+                zero_unless(is_in, mean),
                 jnp.where(is_in[:, None] & is_in[None], matrix, 0),
             )
         weight, totals = Double.of(matrix[0, 0]), Double.of(matrix[0, 1:])
         centre = totals / weight[None] if intercept else totals
         unit = unit_for(jnp.sqrt(lax.stop_gradient(jnp.diagonal(matrix)[1:])))
-        y_unit = unit_for(self.s + total(jnp.abs(mean[1:]) * unit))[None]
-        slopes = mean[1:] * unit / y_unit
+        y_unit = unit_for(self.s + total(jnp.abs(mean.high[1:]) * unit))[None]
+        slopes = mean[1:].map(lambda word: word * unit / y_unit)
         xx = Double.of(matrix[1:, 1:]) - totals[:, None] * centre[None]
         xx = xx.map(lambda word: word / unit[:, None] / unit[None, :])
         xy = total(xx * slopes[None, :])

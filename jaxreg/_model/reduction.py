@@ -15,7 +15,7 @@ from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import long_total
 from jaxreg._inputs.data import Data
 from jaxreg._jax.devices import is_spread, whatever_the_sharding
-from jaxreg._jax.records import is_traced
+from jaxreg._jax.records import is_traced, replace
 from jaxreg._least_squares.problem import Method, Problem, Rows
 from jaxreg._least_squares.tuning import CPU, PADDED_VALUES
 from jaxreg._model.batch import stored_once
@@ -68,7 +68,14 @@ def posed(
     rows, sums = (source, None) if isinstance(source, Rows) else (None, source)
     independent = isinstance(columns, Independent)
     mask = None if independent else columns
-    return Problem(rows, sums and sums.only(mask), count.value, mask, intercept, independent, only)
+    if sums is not None:
+        is_whole = ~(sums.is_absent if mask is None else sums.is_absent & mask).any()
+        flags = {
+            "x_is_finite": sums.x_is_finite & is_whole,
+            "y_is_finite": sums.y_is_finite & is_whole,
+        }
+        sums = replace(sums.only(mask), **flags)
+    return Problem(rows, sums, count.value, mask, intercept, independent, only)
 
 
 @jax.tree_util.register_static

@@ -57,7 +57,8 @@ def collapsed(
     if given.dtype == np.float32 and len(given.rows.X) > EVIDENCE_ROWS:
         raise _too_coarse(f"the log density of more than {EVIDENCE_ROWS:,} rows")
     data = given.rounded(shift=intercept)
-    post = fit_data(data, as_prior(prior), intercept)._labelled(given.labels)
+    prior = as_prior(prior)._matched(given.labels.predictors, intercept)
+    post = fit_data(data, prior, intercept)._labelled(given.labels)
     density = post.log_marginal
     if data.digits:
         # Noise would freeze a sampler without a sign. No density at least counts as a divergence.

@@ -60,7 +60,7 @@ def cross_check(
     )
     given = as_given(X, y, weights, mask)
     post = fit_or_raise(given, as_prior(prior), as_flag(intercept, "intercept"))
-    problem = pose(given.rows, prior, intercept, np)
+    problem = pose(given.rows, post.prior, intercept, np)
     raise_unless_ok(post)
     labels = names_of(post, names)
     standard, to_original = _standardise(problem)

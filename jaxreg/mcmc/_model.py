@@ -50,7 +50,8 @@ def model(
     """
     given = as_given(X, np.zeros(len(X), bool) if y is None else y, weights, mask)  # type: ignore[arg-type]
     data = given.rounded(shift=False)
-    problem = pose(data, as_prior(prior), as_flag(intercept, "intercept"), jnp)
+    prior = as_prior(prior)._matched(given.labels.predictors, intercept)
+    problem = pose(data, prior, as_flag(intercept, "intercept"), jnp)
     sites(problem._replace(y=None) if y is None else problem)
 
 
@@ -90,7 +91,11 @@ def pose(data: Data, prior: Prior, intercept: bool, xp: Any) -> Problem:
         rows = xp.pad(rows, ((0, 0), (int(intercept), 0)))
     elif isinstance(prior, Conjugate):
         matrix = prior.precision if prior.precision.ndim == 2 else xp.diag(prior.precision + mean)
-        rows, mean, gamma = xp.linalg.cholesky(matrix).T, prior.mean + mean, (prior.df, prior.s)
+        rows, mean, gamma = (
+            xp.linalg.cholesky(matrix).T,
+            prior.mean + prior._mean_low + mean,
+            (prior.df, prior.s),
+        )
     return Problem(design, y, weights, rows, (rows * mean[None]).sum(1), gamma)
 
 

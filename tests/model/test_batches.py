@@ -47,6 +47,22 @@ def test_a_shared_design_is_stored_once_and_cannot_be_mapped_over():
         assert size(jax.eval_shape(route, *data)) < 8 * 51 * 20_000
     with pytest.raises(ValueError, match="vmap"):
         jax.vmap(jaxreg.f_test)(jaxreg.fit(X, Y))
+    joined = jax.tree.map(
+        lambda *leaves: jnp.concatenate(leaves), jaxreg.fit(X, Y), jaxreg.fit(-X, Y)
+    )
+    with pytest.raises(ValueError, match="stores its design once"):
+        jaxreg.predict(joined, X)
+
+
+def test_the_moments_of_a_fit_know_which_columns_it_left_out():
+    own = jaxreg.fit(X, y, columns=KEPT).moments
+    merged = jaxreg.merge(own, jaxreg.moments(X, y))
+    assert np.isnan(merged.mean).tolist() == [False, True, False, False]
+    with pytest.raises(jaxreg.FitError, match="left out column 1"):
+        jaxreg.posterior(merged)
+    assert_allclose(
+        jaxreg.posterior(merged, columns=KEPT).coef[3], exact_fit(X[:, KEPT], y).coef[2]
+    )
 
 
 def test_each_response_may_have_its_own_rows():

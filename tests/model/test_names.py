@@ -39,6 +39,27 @@ def test_positions_are_no_names_but_may_be_shuffled():
     close(jaxreg.predict(post, pd.DataFrame(X)[[2, 0, 1]]).loc, design(X) @ EXACT.coef)
 
 
+def test_shuffled_positions_are_matched_to_plain_ones():
+    plain = pd.DataFrame(X)
+    close(jaxreg.predict(jaxreg.fit(plain[[2, 0, 1]], y), plain).loc, design(X) @ EXACT.coef)
+    merged = jaxreg.merge(jaxreg.moments(plain, y), jaxreg.moments(plain[[2, 0, 1]], y))
+    close(jaxreg.posterior(merged).coef, EXACT.coef[[0, 3, 1, 2]])
+
+
+def test_a_labelled_contrast_or_prior_is_matched_by_name():
+    values = pd.Series({"c": 3.0, "Intercept": 0, "a": 1, "b": 2})
+    close(jaxreg.contrast(jaxreg.fit(ABC, y), values).loc, EXACT.coef @ np.arange(4))
+    prior = jaxreg.Conjugate(mean=values, precision=values + 1, df=2, s=1)
+    A, weights = design(X), np.arange(1, 5)
+    want = np.linalg.solve(A.T @ A + np.diag(weights), A.T @ y + weights * np.arange(4))
+    close(jaxreg.fit(ABC, y, prior=prior).coef, want)
+
+
+def test_separate_fits_may_be_on_different_series():
+    posts = jaxreg.fit_each((FRAME[name], y) for name in "ab")
+    close(posts.coef[1], exact_fit(X[:, 1], y).coef)
+
+
 def test_a_repeated_name_cannot_be_matched():
     post = jaxreg.fit(ABC.set_axis(list("aab"), axis=1), y)
     with pytest.raises(ValueError, match="More than one column is called 'a'"):
@@ -53,7 +74,7 @@ def test_pieces_are_matched_by_name():
     ]
     merged = jaxreg.discount(jaxreg.merge(*(jaxreg.moments(*piece) for piece in pieces)), 1.0)
     for posts in (jaxreg.posterior(merged), jaxreg.fit_blocks(pieces)):
-        close(posts["y"].coef, EXACT.coef)
+        close(posts[["z", "y"]]["y"].coef, EXACT.coef)
         assert jaxreg.summary(posts)["response"].tolist() == ["y"] * 4 + ["z"] * 4
     each = jaxreg.fit_each([(ABC, y), (CAB, y)])
     close(each.coef[1], EXACT.coef)

@@ -75,6 +75,29 @@ def test_rows_that_are_already_rounded_get_no_answer(defaults):
             call()
 
 
+def test_a_large_intercept_is_not_passed_off_as_exact(defaults):
+    post = jaxreg.fit(X, y + 1.7e9)
+    assert_allclose(post.coef[1:], exact_fit(X, y).coef[1:], rtol=1e-4)
+    assert "not small beside the se of Intercept" in str(jaxreg.summary(post))
+    assert np.isnan(jaxreg.all_subsets(X, y + 1.7e9).predict_mean(X)).all()
+    with pytest.raises(ValueError, match="cannot hold draws"):
+        jaxreg.sample(jax.random.key(0), post)
+    exact = jaxreg.fit(TIMES, 3 * (TIMES[:, 0] - 1.7e9))
+    assert_allclose(jaxreg.predict_mean(exact, TIMES).loc, 300 * X[:, 0], atol=1e-2)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        jaxreg.predict_mean(exact, np.float32(TIMES))
+
+
+def test_a_priors_mean_keeps_its_digits_beside_a_shifted_response(defaults):
+    near, far = (
+        jaxreg.fit(
+            X, y + offset, prior=jaxreg.Conjugate(mean=[offset, 0, 0], precision=1, df=2, s=1)
+        )
+        for offset in (0.0, 1.7e9 + 50)
+    )
+    assert_allclose([far.s, far.log_marginal], [near.s, near.log_marginal], rtol=1e-4)
+
+
 def test_ordinary_rows_are_predicted_under_jit(defaults):
     rng = np.random.default_rng(0)
     days = 2460000 + rng.integers(90, size=2000)
