@@ -56,10 +56,9 @@ class Double:
     @jax.jit
     def __mul__(self, other: Array | Double) -> Double:
         other = Double.of(other)
-        (a, a_rest), (b, b_rest) = _halves(self.high), _halves(other.high)
-        leading = _ordered_sum(a * b, a * b_rest + a_rest * b)
-        rest = a_rest * b_rest + (self.high * other.low + self.low * other.high)
-        return _ordered_sum(leading.high, leading.low + rest)
+        product = exact_product(halves(self.high), halves(other.high))
+        rest = self.high * other.low + self.low * other.high
+        return _ordered_sum(product.high, product.low + rest)
 
     @jax.jit
     def __truediv__(self, other: Double) -> Double:
@@ -82,7 +81,14 @@ def high(number: Array | Double) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _sum(terms: Double, axis: int) -> Double:
     zero = jnp.zeros((), terms.high.dtype)
-    return lax.reduce(terms, Double(zero, zero), inspect.unwrap(Double.__add__), (axis,))
+
+    def add(a: Double, b: Double) -> Double:
+        """The words are tidied only at the end, so that no step waits long for the last."""
+        total = inspect.unwrap(exact_sum)(a.high, b.high)
+        return Double(total.high, a.low + (b.low + total.low))
+
+    found = lax.reduce(terms, Double(zero, zero), add, (axis,))
+    return exact_sum(found.high, found.low)
 
 
 @_sum.defjvp
@@ -96,6 +102,13 @@ def exact_sum(a: Array, b: Array) -> Double:
     total = rounded(a + b)
     b_part = total - a
     return Double(total, (a - (total - b_part)) + (b - b_part))
+
+
+def exact_product(first: tuple[Array, Array], second: tuple[Array, Array]) -> Double:
+    """Dekker's, of two numbers given as their `halves`. The words are not tidied."""
+    (a, a_rest), (b, b_rest) = first, second
+    leading = _ordered_sum(a * b, a * b_rest + a_rest * b)
+    return Double(leading.high, leading.low + a_rest * b_rest)
 
 
 def power_of_two_above(size: Array) -> Array:
@@ -117,7 +130,7 @@ def _ordered_sum(large: Array, small: Array) -> Double:
     return Double(total, small - (total - large))
 
 
-def _halves(value: Array) -> tuple[Array, Array]:
+def halves(value: Array) -> tuple[Array, Array]:
     info = jnp.finfo(value.dtype)
     leading = lax.reduce_precision(value, info.nexp, (info.nmant - 1) // 2)
     return leading, value - leading

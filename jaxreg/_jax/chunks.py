@@ -40,16 +40,17 @@ def map_chunks(
     axis: int = 0,
     add: Callable[[T, T], T] | None = None,
     over: T | None = None,
+    multiple: int = 1,
 ) -> T:
     """`function` of chunks that cover `count` entries, joined along `axis` or else `add`ed up.
 
-    Joined results can be written `over` earlier ones. Reverse-mode derivatives of the loop take
-    quadratic time: see `with_derivative_of`.
+    A chunk has at most `size` entries, in whole `multiple`s. Joined results can be written `over`
+    earlier ones. Reverse-mode derivatives take quadratic time: see `with_derivative_of`.
     """
     if count <= max(size, 1):
         return function(Chunk(np.int32(0), count))
-    steps = -(-count // max(size, 1))
-    size = -(-count // steps)
+    size = -(-count // (-(-count // max(size, 1)) * multiple)) * multiple  # as even as may be
+    steps = -(-count // size)
 
     @jax.jit  # so that it is traced once, for its type and for the loop
     def chunk(step: Array) -> T:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxreg._arithmetic.double import Double
@@ -142,15 +143,20 @@ def _from_rows(
     X = centred(rows.X, sums.x, rows.x_digits, x_is_in)
     y = centred(rows.y[:, None], sums.y, rows.y_digits, y_is_in)[:, 0]
     Z = jnp.pad(X, ((0, 0), (1, 0)), constant_values=1) * w[:, None]
+    Z = lax.optimization_barrier(Z)  # one copy, for X and y alike
+
+    def against_rows(tangent: Array) -> Array:
+        return jnp.tensordot(Z, tangent, (0, 0), precision=lax.Precision.HIGHEST)
+
     per_x, per_y = reciprocal(sums.x.unit), reciprocal(sums.y.unit)[0]
     of_x, with_y = jnp.zeros((p + 1, p), dtype), jnp.zeros(p, dtype)
     of_y, own = jnp.zeros(p + 1, dtype), jnp.zeros((), dtype)
     if type(moved.X) is not SymbolicZero:
         dX = jnp.where(x_is_in, moved.X, 0)
-        of_x, with_y = matmul(Z.T, dX) * per_x[None], ((w * y)[:, None] * dX).sum(0) * per_x
+        of_x, with_y = against_rows(dX) * per_x[None], ((w * y)[:, None] * dX).sum(0) * per_x
     if type(moved.y) is not SymbolicZero:
         dy = jnp.where(y_is_in[:, 0], moved.y, 0) * per_y
-        of_y, own = matmul(Z.T, dy), (w * y * dy).sum()
+        of_y, own = against_rows(dy), (w * y * dy).sum()
     weight = jnp.where(sums.weight.high > 0, sums.weight.value, 1)
     products = Change(of_x[1:] + of_x[1:].T, of_y[1:] + with_y, 2 * own)
     step = Step(jnp.zeros((), dtype), of_x[0] / weight, of_y[0] / weight, products)

@@ -109,7 +109,7 @@ def in_double_words(problem: Problem, window: Window | None, tuning: Tuning) -> 
 
         def from_residuals() -> Array:
             return jnp.where(
-                is_blurred, _regress_residuals(window, sums, factor, intercept, tuning)[0].rss, rss
+                is_blurred, _regress_residuals(problem, window, sums, factor, tuning)[0].rss, rss
             )
 
         factor = replace(factor, rss=lax.cond(some(is_blurred), from_residuals, lambda: rss))
@@ -176,13 +176,14 @@ def _assembled(
 
 
 def _regress_residuals(
-    window: Window, sums: Sums, factor: Factor, intercept: bool, tuning: Tuning
+    problem: Problem, window: Window, sums: Sums, factor: Factor, tuning: Tuning
 ) -> tuple[Factor, Sums, Double]:
     """Their fit, with the whole intercept; their sums; and the mean of `y` that they imply."""
+    intercept = problem.intercept
     x, y, weight, per_x = sums.x, sums.y, sums.weight, reciprocal(sums.x.unit)
     fitted_mean = total(x.scaled_mean() * factor.slopes, 0)[None]
     constant = zero_unless(intercept, y.scaled_mean() - fitted_mean)
-    line = reciprocal(y.unit), constant, factor.slopes * per_x
+    line = reciprocal(y.unit), constant, factor.slopes * per_x, problem.columns
     _, cross, own = residual_products(window, x.mean.high, *line, tuning)
     mean = cross[:1] * (1 / weight.high)[None]
     xy = jnp.where(factor.columns, (cross[1:] - cross[:1] * x.mean.low) * per_x, 0)
@@ -207,7 +208,7 @@ def _refined(
         zero, mean, inverse, xx = (lax.optimization_barrier((turns, part))[1] for part in given)
         rows = window.within(designs=Chunk(zero, d), responses=Chunk(zero, m))
         sums, factor = replace(sums, x=replace(sums.x, mean=mean)), replace(factor, inverse=inverse)
-        step, left, mean = _regress_residuals(rows, sums, factor, intercept, tuning)
+        step, left, mean = _regress_residuals(problem, rows, sums, factor, tuning)
 
         # Undo the change of variable in double words, so that the sums agree with the fit.
         xy = total(Double.of((xx + xx.swapaxes(0, 1)) / 2) * factor.slopes[None], 1) + left.xy

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._arithmetic.double import Double, exact_sum, high, on_grid
+from jaxreg._arithmetic.double import Double, exact_product, exact_sum, halves, high, on_grid
 from jaxreg._arithmetic.reductions import largest, largest_magnitude, matmul, reduce_each, total
 from jaxreg._jax.chunks import Chunk
 from jaxreg._least_squares.accuracy import BLOCK_ROWS
@@ -55,28 +55,37 @@ def products(window: Window, x_shift: Array, y_shift: Array, tuning: Tuning) -> 
 
 
 def residual_products(
-    window: Window, x_shift: Array, scale: Array, constant: Double, slopes: Array, tuning: Tuning
+    window: Window,
+    x_shift: Array,
+    scale: Array,
+    constant: Double,
+    slopes: Array,
+    columns: Array | None,
+    tuning: Tuning,
 ) -> Products:
     """The same without `design`, of `scale * y - constant - x'slopes` found in double words."""
 
-    def residual(part: Window, line: tuple[Array, Double, Array]) -> Array:
-        scale, constant, slopes = line
+    def residual(part: Window, line: tuple[Array, Double, Any, Array | None]) -> Array:
+        scale, constant, slopes, columns = line
         left = Double.of(part.Y() * beside_rows(scale)) - constant.map(beside_rows)
-        X, slopes = part.X()[..., None], slopes.transpose(2, 0, 1)[:, None]
-        if len(x_shift) > tuning.fused_predictors:
-            left -= _fitted(X, slopes).sum(2)
-        else:
+        slopes, columns = jax.tree.map(lambda a: a.transpose(2, 0, 1)[:, None], (slopes, columns))
+
+        def fitted(X: Array, at: Any) -> Double:
+            X = X if columns is None else jnp.where(columns[:, :, at], X, 0)  # it may hold NaN
+            return exact_product(halves(X), (slopes[0][:, :, at], slopes[1][:, :, at]))
+
+        if len(x_shift) > (tuning.fused_predictors if part.shape[3] > 1 else 4):
+            left -= fitted(part.X()[..., None], slice(None)).sum(2)
+        else:  # written out, it is vectorised over the rows or the responses
             for j in range(len(x_shift)):
-                left -= _fitted(part.X(j), slopes[:, :, j])
+                left -= fitted(part.X(j), j)
         if part.shape[3] > 1:
             return left.high
-        return lax.optimization_barrier(left.high[..., 0])[..., None]  # vectorised over the rows
+        found = part.present(left.high)[..., 0]  # a last axis of 1 would not vectorise
+        return lax.optimization_barrier(found)[..., None]
 
-    return _plain_products(window, x_shift, residual, (scale, constant, slopes), False, tuning)
-
-
-def _fitted(X: Array, slopes: Array) -> Double:
-    return Double.of(jnp.where(slopes == 0, 0, X)) * slopes  # a column that is out may hold NaN
+    line = scale, constant, lax.optimization_barrier(halves(slopes)), columns
+    return _plain_products(window, x_shift, residual, line, False, tuning)
 
 
 def _plain_products(
@@ -84,7 +93,7 @@ def _plain_products(
 ) -> Products:
     _, _, p, m = window.shape
     kernel, held = (_matmul if m == 1 and with_design else _crossed), p + m + 8.0
-    if m == 1 and p <= tuning.fused_predictors:
+    if m == 1 and p <= tuning.fused_predictors * (1 if with_design else 3):  # fewer sums a column
         kernel = functools.partial(_fused, in_one_loop=tuning.sums_share_a_loop)
         held = (p + 2) ** 2 / BLOCK_ROWS if with_design else 2.0
 
@@ -103,6 +112,8 @@ def _fused(
     covered = n - n % length
     part = window.within(rows=window.rows._replace(start=0, size=covered))
     columns = [part.X(j) - beside_rows(shift[j : j + 1]) for j in range(p)] + [response(part)]
+    if not with_design:  # residuals are zero already in the rows that repeat
+        part = part.within(rows=Chunk(0, covered))
     blocks = (d, length) if length == covered else (d, covered // length, length)
     factors = [
         part.scaled(column).reshape(blocks) for column in (jnp.ones_like(columns[-1]), *columns)
@@ -147,8 +158,11 @@ def _crossed(window: Window, shift: Array, response: Callable, with_design: bool
     Z, Y = window.scaled(_design(window, shift, len(shift) + 1)), window.scaled(response(window))
     Z, Y = in_blocks(Z), jnp.moveaxis(in_blocks(Y.mT, 2), 1, 3) if window.by_row else in_blocks(Y)
     design = sum_blocks(matmul(Z.mT, Z), 1).transpose(1, 2, 0)[:, :, None] if with_design else None
-    own = sum_blocks((Y * Y).sum(2), 1)
-    return Products(design, sum_blocks(matmul(Z.mT, Y), 1).transpose(1, 2, 0), own.T[None])
+    own, cross = (
+        sum_blocks((Y * Y).sum(2), 1),
+        matmul(Z.mT, Y) if Y.shape[3] > 1 else (Z * Y).sum(2)[..., None],
+    )
+    return Products(design, sum_blocks(cross, 1).transpose(1, 2, 0), own.T[None])
 
 
 def _design(window: Window, shift: Array, width: int) -> Array:

@@ -233,6 +233,7 @@ def sum_over_rows(
             n,
             rows,
             add=lambda a, b: each_number(operator.add, a, b),
+            multiple=BLOCK_ROWS,
         )
 
     return window.inward(map_chunks(of_designs, d, int(chunk / (held * n)), axis=-1))

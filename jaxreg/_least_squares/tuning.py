@@ -20,7 +20,7 @@ class Tuning(NamedTuple):
 
 
 # Measured with examples/benchmarks. The chunks fit the cache, and XLA stops fusing at 11.
-CPU = Tuning(2**19, 2**19, 10, sums_share_a_loop=True, looped_predictors=30)
+CPU = Tuning(2**19, 2**20, 10, sums_share_a_loop=True, looped_predictors=30)
 # From the compiler's plans, and not yet timed. The chunks are enough to fill the device.
 GPU = Tuning(2**25, 2**23, 10, sums_share_a_loop=False, looped_predictors=16)
 
