@@ -4,6 +4,7 @@ That saves a third of the compiling. Modules marked `optimised` have it on, sinc
 rounding, and those that use `defaults` have a user's settings.
 """
 
+import gc
 import itertools
 
 import jax
@@ -24,6 +25,9 @@ def _set(settings):
 
 
 _set(STRICT)
+# Tracing makes many objects and their source locations, and neither is worth the time here.
+gc.set_threshold(200_000, 50, 1000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -31,7 +35,7 @@ def _share_compiled_programs(request):
     """Among modules and workers, and from one run to the next."""
     if cache := getattr(request.config, "cache", None):
         jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
 
 
 @pytest.fixture(autouse=True, scope="module")

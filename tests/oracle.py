@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import mpmath as mp
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -81,6 +82,11 @@ def awkward_regression(rng, n, p, most_condition=8, most_offset=6, most_scale=8,
     y = signal + power(least_noise, 1) * rng.normal(size=n) + power(0, most_offset / 2) - 1
     X = (X + power(0, most_offset, p) - 1) * power(-most_scale, most_scale, p)
     return X, y * power(-most_scale, most_scale)
+
+
+def slow(*values):
+    """One case of a parametrised test, for the slow tier."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def dataset(name):

@@ -84,6 +84,7 @@ def test_draws_lie_along_their_analytic_quantiles(post):
     assert 0.99 < heights @ np.diff(edges) <= 1
 
 
+@pytest.mark.slow
 def test_a_study_is_drawn_with_its_error_bars():
     def generate(key, slope=0.0, label=""):
         return X[:, 0], slope * X[:, 0] + jax.random.normal(key, (30,)), [0, slope]

@@ -31,7 +31,7 @@ def log_bayes_factor(first: Posterior, second: Posterior) -> Float[Array, ""]:
 
     >>> y, prior = [1.0, 3.5, 4.0, 6.5], jaxreg.GPrior(4)
     >>> line, flat = (jaxreg.fit(X, y, prior=prior) for X in ([1, 2, 3, 4], np.empty((4, 0))))
-    >>> print(jaxreg.log_bayes_factor(line, flat).round(3))
+    >>> print(np.array(jaxreg.log_bayes_factor(line, flat)).round(3))
     1.324
     """
     kinds = {type(as_posterior(post).prior) for post in (first, second)}

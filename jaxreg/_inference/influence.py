@@ -71,7 +71,7 @@ def influence(
     """Residuals, leverages and deletion diagnostics. Pass the data exactly as `fit` had them.
 
     >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
-    >>> print(jaxreg.influence(jaxreg.fit(x, y), x, y).leverage.round(2))
+    >>> print(np.array(jaxreg.influence(jaxreg.fit(x, y), x, y).leverage).round(2))
     [0.7 0.3 0.3 0.7]
     """
     return _on_own_data(_influence, as_reference(post, "influence"), X, y, weights, mask)

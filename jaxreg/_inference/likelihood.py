@@ -77,7 +77,7 @@ def log_likelihood(post: Posterior, beta: ArrayLike, phi: ArrayLike) -> Float[Ar
     """`(n log(ϕ / 2π) + Σ log w - ϕ Q(β)) / 2`.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
-    >>> print(jaxreg.log_likelihood(post, [0, 1], 1.0).round(4))
+    >>> print(np.array(jaxreg.log_likelihood(post, [0, 1], 1.0)).round(4))
     -8.4258
     """
     (precision,) = as_parameters(phi=phi)

@@ -20,7 +20,8 @@ class Bernoulli:
     """Each predictor is included independently. `Bernoulli(0.5)` is uniform over the models.
 
     >>> X, y = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]], [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]
-    >>> print(jaxreg.all_subsets(X, y, model_prior=jaxreg.Bernoulli(0.5)).inclusion.round(2))
+    >>> average = jaxreg.all_subsets(X, y, model_prior=jaxreg.Bernoulli(0.5))
+    >>> print(np.array(average.inclusion).round(2))
     [0.98 0.28]
     """
 

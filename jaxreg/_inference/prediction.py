@@ -75,7 +75,7 @@ def predict_joint(
     Its density and its draws take time and memory in proportion to the rows.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
-    >>> print(jaxreg.predict_joint(post, [5, 6]).scale_matrix.round(2))
+    >>> print(np.array(jaxreg.predict_joint(post, [5, 6]).scale_matrix).round(2))
     [[1.   0.8 ]
      [0.8  1.48]]
     """

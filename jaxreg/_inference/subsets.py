@@ -118,7 +118,7 @@ def all_subsets(
         best: how many of the most probable models to list.
 
     >>> X = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]]
-    >>> print(jaxreg.all_subsets(X, [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]).inclusion.round(2))
+    >>> print(np.array(jaxreg.all_subsets(X, [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]).inclusion).round(2))
     [0.98 0.28]
     """
     given, intercept = as_given(X, y, weights, mask), as_flag(intercept, "intercept")

@@ -8,6 +8,7 @@ vectorises across it, however few the predictors. A last axis of length 1 stops 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -195,7 +196,10 @@ def combine(a: Sums, b: Sums) -> Sums:
     units = common_unit(a.x, b.x), common_unit(a.y, b.y)
     a, b = a.in_units(*units), b.in_units(*units)
     gaps = b.x.mean - a.x.mean, b.y.mean - a.y.mean
-    steps = [gap * reciprocal(unit) for gap, unit in zip(gaps, units, strict=True)]
+    steps = [
+        gap.map(functools.partial(lax.mul, reciprocal(unit)))
+        for gap, unit in zip(gaps, units, strict=True)
+    ]
     within = replace(a, xx=a.xx + b.xx, xy=a.xy + b.xy, yy=a.yy + b.yy)
     xx, xy, yy = within.with_outer(between, *steps)
 

@@ -84,7 +84,8 @@ class GPrior(Prior):
 
     The slopes shrink by `g / (1 + g)`. `g = n` gives the prior the weight of one row.
 
-    >>> print(jaxreg.fit([0, 1, 2, 3], [0, 2, 2, 4], prior=jaxreg.GPrior(3)).coef.round(3))
+    >>> post = jaxreg.fit([0, 1, 2, 3], [0, 2, 2, 4], prior=jaxreg.GPrior(3))
+    >>> print(np.array(post.coef).round(3))
     [0.65 0.9 ]
     """
 

@@ -168,7 +168,7 @@ def compare(first: Fit, second: Fit) -> FTest:
 
     >>> frame = {"y": [1.0, 3.5, 4.0, 7.0], "x": [1, 2, 3, 4]}
     >>> line, flat = (jaxreg.formula.fit(formula, frame) for formula in ("y ~ x", "y ~ 1"))
-    >>> print(jaxreg.formula.compare(flat, line).p_value.round(3))
+    >>> print(np.array(jaxreg.formula.compare(flat, line).p_value).round(3))
     0.03
     """
     if not isinstance(first, Fit) or not isinstance(second, Fit):

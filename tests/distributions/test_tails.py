@@ -6,6 +6,7 @@ import jax
 import mpmath as mp
 import numpy as np
 import pytest
+from oracle import slow
 
 import jaxreg
 
@@ -70,7 +71,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["T", "F", slow("Gamma"), slow("InverseGamma")])
 def test_tails_densities_and_quantiles_equal_mpmath(family, dtype):
     build, law, grid, tolerance = FAMILIES[family]
     tolerance = tolerance if dtype == np.float64 else 1e-4

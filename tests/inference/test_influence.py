@@ -74,6 +74,7 @@ def test_data_that_are_not_the_fits_are_refused():
 
 @pytest.mark.parametrize(("dtype", "size"), [(np.float32, 3000), (np.float64, 1e9)])
 @pytest.mark.parametrize("column", [0, 2], ids=["in X", "in y"])
+@pytest.mark.slow
 def test_a_gross_outlier_is_measured_against_the_other_rows(column, dtype, size):
     Z = np.c_[X, y].astype(dtype)
     Z[0, column] = size

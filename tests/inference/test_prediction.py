@@ -85,6 +85,7 @@ def test_joint_draws_have_the_right_law():
 
 
 @pytest.mark.parametrize("name", ["phi", "sigma2", "sigma"])
+@pytest.mark.slow
 def test_an_hpd_interval_has_its_mass_and_equal_densities(name):
     posts = jax.vmap(lambda n: jaxreg.fit(X, y, mask=np.arange(30) < n))(np.array([7, 9, 30]))
     law = getattr(posts, name)
@@ -120,6 +121,7 @@ def test_bad_new_rows_are_named(rows, weights, words):
 
 
 @pytest.mark.parametrize("unit", [1e-25, 1e25])
+@pytest.mark.slow
 def test_sigma_holds_where_its_square_is_out_of_range(float32, unit):
     X, y = regression()
     plain, scaled = (jaxreg.fit(X, y * u).sigma for u in (1, unit))

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import dataset, design, regression
+from oracle import dataset, design, regression, slow
 from scipy import special
 
 import jaxreg
@@ -56,7 +56,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("X", "y", "options", "log_prior"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    ("X", "y", "options", "log_prior"),
+    [case if name in ("uniform", "singular") else slow(*case) for name, case in CASES.items()],
+    ids=CASES,
+)
 def test_it_equals_fitting_every_model(X, y, options, log_prior):
     average, intercept = jaxreg.all_subsets(X, y, **options), options.get("intercept", True)
     inclusion, slopes, _, mass = brute_force(
@@ -76,6 +80,7 @@ def test_the_best_model_is_listed_first_and_named():
     assert average.table(list("abcde")).notes[0].endswith(" + ".join(np.array(list("abcde"))[best]))
 
 
+@pytest.mark.slow
 def test_longley_works_in_float32(float32):
     X, y = dataset("longley")
     assert_allclose(
@@ -83,6 +88,7 @@ def test_longley_works_in_float32(float32):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_response_fails_alone_and_gradients_flow():
     batch = jaxreg.all_subsets(X[:, :2], np.c_[y, 0 * y])
     assert batch.ok.tolist() == [True, False]
@@ -98,6 +104,7 @@ def test_too_many_models_and_dependent_kept_columns_are_refused():
         jaxreg.all_subsets(X[:, [0, 1, 1]], y, keep=[1, 2])
 
 
+@pytest.mark.slow
 def test_a_column_that_float32_has_flattened_is_not_taken_for_singular(float32):
     with pytest.raises(jaxreg.FitError, match="float32"):
         jaxreg.all_subsets(np.c_[1.7e9 + 100 * X[:, 0], X[:, 1]].astype(np.float32), y)

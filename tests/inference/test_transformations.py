@@ -37,6 +37,7 @@ def test_a_batch_answers_as_its_members_do(answer):
 
 
 @EACH
+@pytest.mark.slow
 def test_gradients_match_finite_differences(answer):
     check_grads(
         lambda y: answer(jaxreg.fit(X, y), y), (jnp.asarray(y),), order=1, modes=["rev"], eps=1e-6
@@ -58,6 +59,7 @@ def test_a_failed_member_leaves_the_gradient_in_shared_rows_alone():
     assert_allclose(jax.grad(score)(NEW, Y), jax.grad(score)(NEW, Y[:, :2]))
 
 
+@pytest.mark.slow
 def test_an_exact_member_and_a_missing_new_row_leave_gradients_finite():
     def score(X):
         posts = jaxreg.fit(X, np.c_[y, 0 * y])

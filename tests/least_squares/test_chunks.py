@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import Exact, design, exact_fit, regression, relative_error
+from oracle import Exact, design, exact_fit, regression, relative_error, slow
 
 import jaxreg
 from jaxreg._inference import projection
@@ -26,7 +26,9 @@ def tiny_chunks(monkeypatch):
     jax.clear_caches()
 
 
-@pytest.mark.parametrize(("designs", "n", "m"), [(203, 9, 1), (3, 700, 1), (2, 20, 75), (70, 9, 3)])
+@pytest.mark.parametrize(
+    ("designs", "n", "m"), [(203, 9, 1), (3, 700, 1), slow(2, 20, 75), slow(70, 9, 3)]
+)
 def test_every_loop_covers_all_its_entries_once(tiny_chunks, designs, n, m):
     X, Y, w = (
         RNG.normal(size=(designs, n, 2)),
@@ -48,6 +50,7 @@ def test_every_loop_covers_all_its_entries_once(tiny_chunks, designs, n, m):
         assert relative_error(one, exact_fit(X[i], Y[i, :, j], w[i])) < 1e-12
 
 
+@pytest.mark.slow
 def test_a_long_batch_is_right_at_both_ends_and_fails_member_by_member():
     X, y = RNG.normal(size=(60_001, 8, 3)), RNG.normal(size=(60_001, 8))
     X[-2, :, 0], y[30_000, 0] = X[-2, :, 1], np.nan
@@ -58,6 +61,7 @@ def test_a_long_batch_is_right_at_both_ends_and_fails_member_by_member():
 
 
 @pytest.mark.parametrize("axes", [(0, 0), (None, 0)])
+@pytest.mark.slow
 def test_temporary_memory_does_not_grow_with_the_batch(axes):
     def held(count):
         X = jax.ShapeDtypeStruct((50, 3) if axes[0] is None else (count, 50, 3), float)
@@ -69,6 +73,7 @@ def test_temporary_memory_does_not_grow_with_the_batch(axes):
     assert held(10**7) < 10**8
 
 
+@pytest.mark.slow
 def test_answers_for_many_rows_and_their_gradients_match_the_formulas():
     X, y = regression(n=100_001, p=4)
     A, post = design(X), jaxreg.fit(X, y)
@@ -106,6 +111,7 @@ def test_an_empty_batch_gives_empty_results(axes):
     assert jax.vmap(jaxreg.fit, axes)(X, np.ones((0, 9))).se.shape == (0, 3)
 
 
+@pytest.mark.slow
 def test_a_batch_leaks_no_tracer():
     X, y = RNG.normal(size=(3, 9, 2)), RNG.normal(size=(3, 9))
     with jax.checking_leaks():

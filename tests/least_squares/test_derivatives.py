@@ -45,6 +45,7 @@ def test_second_derivatives_in_both_modes_match_finite_differences(route, interc
         check_grads(function, (X_, y, w), order=2, eps=1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_hold_on_an_ill_conditioned_design():
     rng = np.random.default_rng(0)
     close = np.c_[X[:, 0], X[:, 0] + 1e-7 * X[:, 1]]
@@ -55,6 +56,7 @@ def test_derivatives_hold_on_an_ill_conditioned_design():
     assert_allclose(tangent.se, (ahead.se - behind.se) / (2 * step), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_jacobian_of_the_coefficients_on_longley_is_the_pseudoinverse():
     X, y = dataset("longley")
     jacobian = jax.jacrev(lambda y: jaxreg.fit(X, y).coef)(y)
@@ -69,6 +71,7 @@ def test_a_masked_nan_is_out_of_the_gradient():
     assert (got[2] == 0).all()
 
 
+@pytest.mark.slow
 def test_failed_members_leave_a_shared_gradient_alone():
     designs = np.stack([X, 0 * X, X * np.nan, X[:, [0, 0]], np.c_[X[:, 0], y]])
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import exact_fit, regression, relative_error
+from oracle import exact_fit, regression, relative_error, slow
 
 import jaxreg
 from jaxreg._inputs.data import Data
@@ -24,10 +24,6 @@ def solved(X, y, weights=None, intercept=True):
         return solution.method, solution.estimates
 
     return each_response(of_response, Data(X, y, weights, None))
-
-
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 # On both sides of each switch: rows in a block, fused sums, a looped factor, a large batch, and
@@ -57,7 +53,7 @@ def test_each_member_takes_the_cheapest_method_that_is_accurate(batch, n, p, wei
         assert relative_error(one, exact_fit(X[i], y[i], w[i] if weighted else None)) < 1e-12
 
 
-@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("intercept", [True, slow(False)])
 def test_many_responses_keep_to_the_cheap_methods(intercept):
     rng = np.random.default_rng(0)
     X, Y = rng.normal(size=(100, 3)), rng.normal(size=(100, 2000))
@@ -80,6 +76,7 @@ def test_moments_take_the_cheapest_method_too():
         assert relative_error(jaxreg.posterior(moments), exact_fit(*data)) < 1e-12
 
 
+@pytest.mark.slow
 def test_the_sums_of_a_refined_fit_give_that_fit_again():
     X, y = regression(n=300, p=2)
     Y = X[:, :1] + y[:, None] * jnp.geomspace(1e-6, 1, 600)[None]

@@ -5,7 +5,7 @@ import collections
 import jax
 import numpy as np
 import pytest
-from oracle import awkward_regression, dataset, design, exact_fit, regression, relative_error
+from oracle import awkward_regression, dataset, design, exact_fit, regression, relative_error, slow
 
 import jaxreg
 from jaxreg import Status
@@ -27,10 +27,7 @@ CASES = [
 ]
 EACH_CASE = pytest.mark.parametrize(
     ("n", "p", "batch", "rows", "intercept"),
-    [
-        case if i in (0, 7) else pytest.param(*case, marks=pytest.mark.slow)
-        for i, case in enumerate(CASES)
-    ],
+    [case if i == 0 else slow(*case) for i, case in enumerate(CASES)],
 )
 NARROWER = {"most_condition": 4, "most_offset": 4, "least_noise": -4}
 
@@ -88,9 +85,7 @@ def test_float32_is_right_for_the_unrounded_data_or_fails(float32, n, p, batch, 
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize(
-    ("n", "p"), [(8, 3), *(pytest.param(*s, marks=pytest.mark.slow) for s in [(250, 2), (700, 6)])]
-)
+@pytest.mark.parametrize(("n", "p"), [(8, 3), slow(250, 2), slow(700, 6)])
 def test_dependence_is_always_found(n, p, dtype):
     rng = np.random.default_rng(n)
     X = rng.standard_t(3, size=(300, n, p)) + rng.choice([0, 0, 30], size=(300, 1, p))
@@ -115,6 +110,7 @@ def test_longley_is_exact_in_float64_and_works_in_float32():
         assert np.abs((jaxreg.fit(X, y).coef - exact.coef) / exact.se).max() < 0.01
 
 
+@pytest.mark.slow
 def test_a_million_calendar_years_work_in_float32(float32):
     rng = np.random.default_rng(0)
     year = rng.integers(1990, 2021, 10**6)
@@ -139,6 +135,7 @@ def test_float32_that_has_lost_the_data_says_how_to_get_float64(float32):
     assert caught.value.status == Status.IMPRECISE
 
 
+@pytest.mark.slow
 def test_many_rows_lose_no_digits():
     """Whole numbers, so that the exact fit of a few distinct rows is that of all their copies."""
     X, y = (np.round(100 * a) for a in regression(n=50, p=13))
@@ -149,6 +146,7 @@ def test_many_rows_lose_no_digits():
     np.testing.assert_allclose(post.s**2 * post.df, exact.s**2 * exact.df, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_many_responses_are_each_as_accurate_as_one():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 3))
@@ -173,6 +171,7 @@ def test_beyond_a_condition_of_1e8_it_has_at_least_the_digits_of_qr():
 
 
 @pytest.mark.parametrize("case", ["a few heavy rows", "values that round to whole numbers"])
+@pytest.mark.slow
 def test_float32_does_not_count_on_rounding_errors_that_cannot_average_out(float32, case):
     rng = np.random.default_rng(0)
     z, weights = rng.normal(size=(300, 400)), np.ones(400)

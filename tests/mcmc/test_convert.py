@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("lenient")
 X, y = regression(n=16, p=2)
 
 
+@pytest.mark.slow
 def test_numpyros_distributions_have_the_same_density():
     posts = jaxreg.fit(X, np.c_[y, -y, y**2])
     for ours in (

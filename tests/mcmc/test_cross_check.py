@@ -138,6 +138,7 @@ def test_unconverged_or_short_chains_are_inconclusive():
         assert "Run longer" in str(mcmc.compare(post, draws))
 
 
+@pytest.mark.slow
 def test_false_alarms_stay_within_their_stated_rate():
     post = jaxreg.fit(X[:5], y[:5])
     verdicts = [

@@ -112,6 +112,7 @@ def test_inference_counts_only_the_columns_that_are_in():
     assert_allclose(jaxreg.posterior(jaxreg.moments(X, y), columns=KEPT).se, post.se)
 
 
+@pytest.mark.slow
 def test_a_traced_mask_of_columns_has_the_gradient_of_the_smaller_fit():
     def score(X, columns):
         return jaxreg.fit(X, y, columns=columns).log_marginal
@@ -130,6 +131,7 @@ def test_independent_columns_leave_out_the_later_of_a_dependent_set():
 
 
 @pytest.mark.parametrize("n", [100, 2000])
+@pytest.mark.slow
 def test_powers_of_a_price_predict_well_in_float32(float32, n):
     rng = np.random.default_rng(0)
     price = rng.uniform(90, 110, n)

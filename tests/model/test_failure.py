@@ -79,6 +79,7 @@ def test_an_exact_fit_keeps_its_coefficients_and_claims_nothing(coef):
     assert np.isnan(post.p_values).all()
 
 
+@pytest.mark.slow
 def test_float32_cannot_vouch_for_an_exact_fit_of_a_flat_response(float32):
     assert jaxreg.fit(X, X[:, 0]).status == Status.EXACT_FIT
     assert jax.jit(jaxreg.fit)(X, 1e5 + X[:, 0]).status == Status.IMPRECISE

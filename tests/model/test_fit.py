@@ -75,6 +75,7 @@ def test_a_batch_as_large_as_k_answers_as_its_members_do():
 @pytest.mark.parametrize(
     "axes", [((0, 0), (0, 0)), ((None, 0), (0, 0)), ((0, 0), (None, 0)), ((0, None), (None, 0))]
 )
+@pytest.mark.slow
 def test_vmap_nests_in_any_order(axes):
     rng = np.random.default_rng(0)
     inner, outer = axes
@@ -105,12 +106,14 @@ def test_a_posterior_survives_pickling():
     assert_allclose(pickle.loads(pickle.dumps(post)).interval(), post.interval(), rtol=0)
 
 
+@pytest.mark.slow
 def test_a_posterior_survives_export():
     stored = jax.export.export(jax.jit(jaxreg.fit))(X, y).serialize()
     post = jax.export.deserialize(stored).call(X, y)
     assert_allclose(post.interval(), jaxreg.fit(X, y).interval())
 
 
+@pytest.mark.slow
 def test_a_healthy_fit_and_its_gradient_make_no_nan_and_leak_nothing():
     def score(X, y, w):
         post = jaxreg.fit(X, y, weights=w)
@@ -122,6 +125,7 @@ def test_a_healthy_fit_and_its_gradient_make_no_nan_and_leak_nothing():
 
 
 @pytest.mark.parametrize("shape", [(100, 30, 2), (3, 1000, 20)])
+@pytest.mark.slow
 def test_it_lowers_for_cuda_and_stays_on_the_device(shape):
     def answers(X, y):
         post = jaxreg.fit(X, y)

@@ -25,6 +25,7 @@ def test_pieces_that_are_singular_alone_merge_to_the_exact_fit(intercept):
     assert relative_error(post, exact_fit(X, y, intercept=intercept)) < 1e-14
 
 
+@pytest.mark.slow
 def test_a_count_does_not_stall_in_float32(float32):
     moments = row = jaxreg.moments([1.0], [2.0])
     for _ in range(24):

@@ -16,6 +16,7 @@ def test_ragged_blocks_give_the_fit_of_all_their_rows():
     assert relative_error(jaxreg.fit_blocks(iter(blocks)), exact_fit(X, y, w)) < 1e-14
 
 
+@pytest.mark.slow
 def test_a_long_stream_may_reuse_its_arrays():
     def blocks():
         block = np.tile(X, (999, 1)), np.empty(40 * 999)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
-from oracle import design, exact_fit, regression
+from oracle import design, exact_fit, regression, slow
 from scipy import stats
 
 import jaxreg
@@ -16,7 +16,7 @@ PRECISIONS = {"scalar": 0.3, "vector": np.array([0.01, 1, 2, 3]), "matrix": np.e
 RIDGE = jaxreg.Conjugate(precision=0.5, df=3, s=1.5)
 
 
-@pytest.mark.parametrize("case", ["plain", "singular", "p > n", "no intercept"])
+@pytest.mark.parametrize("case", ["plain", "singular", "p > n", slow("no intercept")])
 @pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
 def test_the_conjugate_evidence_is_the_density_of_y(precision, case):
     n, intercept = 2 if case == "p > n" else 12, case != "no intercept"
@@ -46,6 +46,7 @@ def test_the_g_prior_gives_the_textbook_bayes_factor():
     assert full.df == 11
 
 
+@pytest.mark.slow
 def test_the_evidence_is_differentiable_in_the_hyperparameters():
     def evidence(mean, precision, df, s, g):
         priors = jaxreg.Conjugate(mean=mean, precision=precision, df=df, s=s), jaxreg.GPrior(g)
@@ -54,6 +55,7 @@ def test_the_evidence_is_differentiable_in_the_hyperparameters():
     check_grads(jax.jit(evidence), (MEAN, 0.5, 3.0, 1.5, 7.0), order=1, modes=["rev"])
 
 
+@pytest.mark.slow
 def test_evidence_that_cannot_be_compared_is_refused():
     ridge, g_fit = jaxreg.fit(X, y, prior=RIDGE), jaxreg.fit(X, y, prior=jaxreg.GPrior(12))
     for other, words in (
@@ -84,7 +86,7 @@ def test_a_bad_prior_raises_or_fails_the_fit_if_traced():
     assert posts.ok.tolist() == [False, True]
 
 
-@pytest.mark.parametrize("factor", [1.0, 0.8])
+@pytest.mark.parametrize("factor", [slow(1.0), 0.8])
 def test_updating_row_by_row_equals_one_fit_with_fading_weights(factor):
     def step(moments, row):
         return jaxreg.merge(jaxreg.discount(moments, factor), jaxreg.moments(*row)), None
@@ -104,6 +106,7 @@ def test_no_rows_leave_the_prior():
     )
 
 
+@pytest.mark.slow
 def test_tight_priors_hold_in_float32(float32):
     sure_of_sigma = jaxreg.Conjugate(precision=1, df=1e8, s=1)
     want = stats.multivariate_normal(cov=np.eye(12) + design(X) @ design(X).T).logpdf(y)
@@ -112,6 +115,7 @@ def test_tight_priors_hold_in_float32(float32):
     assert jaxreg.fit(X, y, prior=sure_of_slope).ok
 
 
+@pytest.mark.slow
 def test_a_column_that_forgetting_has_emptied_falls_back_on_the_prior(float32):
     faded = jaxreg.discount(jaxreg.discount(jaxreg.moments(X, y), 1e-35), 1e-2)
     post = jaxreg.posterior(jaxreg.merge(faded, jaxreg.moments(X * [0, 1, 1], y)), RIDGE)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from oracle import design, exact_fit, regression
+from oracle import design, exact_fit, regression, slow
 from scipy import stats
 
 import jaxreg
@@ -154,7 +154,7 @@ def test_a_p_value_below_the_range_of_its_type_is_still_shown(defaults):
             assert_allclose(post.log_p_values[1], want, rtol=1e-3)
 
 
-@pytest.mark.parametrize("n", [300, 20_000, pytest.param(2_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [300, slow(20_000), slow(2_000_000)])
 def test_a_bayes_factor_is_right_or_refused(defaults, n):
     def evidence(Z, y):
         left = np.linalg.lstsq(design(Z), y)[1][0] / (n * y.var())

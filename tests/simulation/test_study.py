@@ -27,6 +27,7 @@ def within(estimate, want):
     return (np.abs(estimate.value - want) < 4 * estimate.mcse).all()
 
 
+@pytest.mark.slow
 def test_calendar_years_in_float32_follow_sampling_theory(float32):
     study = simulation.grid(KEY, trend, 40_000, {"slope": [0, 0.05, 0.1], "n": [8, 20]})
     slope, n = (np.array([cell[name] for cell in study.conditions]) for name in ("slope", "n"))
@@ -48,6 +49,7 @@ def test_calendar_years_in_float32_follow_sampling_theory(float32):
     assert len(study.to_frame()) == 6 * 7 * 2
 
 
+@pytest.mark.slow
 def test_null_p_values_and_calibration_ranks_are_uniform():
     prior = jaxreg.Conjugate(precision=2.0, df=6, s=1)
 
@@ -92,6 +94,7 @@ def test_measures_are_those_of_the_kept_replicates_however_the_work_is_divided()
     assert_allclose(jaxreg.fit(*study.replay(i)[:2]).coef, study.results.coef[i])
 
 
+@pytest.mark.slow
 def test_float32_sums_do_not_drift_over_many_blocks(float32):
     def offset(key, post, made):
         return {"far": 4096 + jax.random.uniform(key)}
@@ -102,6 +105,7 @@ def test_float32_sums_do_not_drift_over_many_blocks(float32):
     )
 
 
+@pytest.mark.slow
 def test_numeric_conditions_share_one_trace_and_others_do_not():
     traced = []
 
@@ -116,6 +120,7 @@ def test_numeric_conditions_share_one_trace_and_others_do_not():
     assert study.power.value.shape == (18, 2)
 
 
+@pytest.mark.slow
 def test_a_changed_closure_is_noticed():
     noise = np.ones(20)
 
@@ -215,6 +220,7 @@ def test_an_undefined_statistic_is_left_out_of_its_own_mean_alone():
     assert study.to_frame().set_index("measure").replicates["rare"] == len(rare)
 
 
+@pytest.mark.slow
 def test_a_changed_callback_is_noticed():
     def width(unit):
         def generate(key):
