@@ -30,9 +30,8 @@ def whole(X, y, w, intercept):
 
 
 def in_pieces(X, y, w, intercept):
-    pieces = [
-        jaxreg.moments(X[rows], y[rows], weights=w[rows]) for rows in np.arange(12).reshape(2, 6)
-    ]
+    halves = jax.vmap(jaxreg.moments)(X.reshape(2, 6, 2), y.reshape(2, 6), weights=w.reshape(2, 6))
+    pieces = [jax.tree.map(lambda leaf, i=i: leaf[i], halves) for i in (0, 1)]
     return results(jaxreg.posterior(jaxreg.merge(*pieces), intercept=intercept))
 
 
