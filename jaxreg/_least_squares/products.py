@@ -74,7 +74,7 @@ def residual_products(
             X = X if columns is None else jnp.where(columns[:, :, at], X, 0)  # it may hold NaN
             return exact_product(halves(X), (slopes[0][:, :, at], slopes[1][:, :, at]))
 
-        if len(x_shift) > (tuning.fused_predictors if part.shape[3] > 1 else 4):
+        if not _is_written_out(window, tuning):
             left -= fitted(part.X()[..., None], slice(None)).sum(2)
         else:  # written out, it is vectorised over the rows or the responses
             for j in range(len(x_shift)):
@@ -88,6 +88,12 @@ def residual_products(
     return _plain_products(window, x_shift, residual, line, False, tuning)
 
 
+def _is_written_out(window: Window, tuning: Tuning) -> bool:
+    """Whether residuals are found a column at a time, with no temporary."""
+    _, _, p, m = window.shape
+    return p <= (tuning.fused_predictors if m > 1 else 4)
+
+
 def _plain_products(
     window: Window, shift: Array, response: Callable, given: Any, with_design: bool, tuning: Tuning
 ) -> Products:
@@ -96,6 +102,8 @@ def _plain_products(
     if m == 1 and p <= tuning.fused_predictors * (1 if with_design else 3):  # fewer sums a column
         kernel = functools.partial(_fused, in_one_loop=tuning.sums_share_a_loop)
         held = (p + 2) ** 2 / BLOCK_ROWS if with_design else 2.0
+    if not with_design and not _is_written_out(window, tuning):
+        held += 4 * p  # the halves of `X` are stored
 
     def of_part(part: Window, both: tuple[Array, Any]) -> Products:
         return kernel(part, both[0], lambda rows: response(rows, both[1]), with_design)
