@@ -103,7 +103,7 @@ def _plain_products(
         kernel = functools.partial(_fused, in_one_loop=tuning.sums_share_a_loop)
         held = (p + 2) ** 2 / BLOCK_ROWS if with_design else 2.0
     if not with_design and not _is_written_out(window, tuning):
-        held += 4 * p  # the halves of `X` are stored
+        held += p  # it stores about `4 p`, but XLA gives a piece of that size only one thread
 
     def of_part(part: Window, both: tuple[Array, Any]) -> Products:
         return kernel(part, both[0], lambda rows: response(rows, both[1]), with_design)
