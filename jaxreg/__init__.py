@@ -6,7 +6,7 @@ from types import ModuleType
 from jaxreg._distributions.gamma import Gamma, InverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.scaled_f import F
-from jaxreg._distributions.student_t import StudentT
+from jaxreg._distributions.student_t import Normal, StudentT
 from jaxreg._inference.anova import anova
 from jaxreg._inference.draws import sample
 from jaxreg._inference.evidence import log_bayes_factor
@@ -36,6 +36,7 @@ __all__ = [
     "InverseGamma",
     "Moments",
     "MultivariateT",
+    "Normal",
     "Posterior",
     "Reference",
     "Status",

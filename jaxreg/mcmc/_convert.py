@@ -15,7 +15,7 @@ from jaxreg._arithmetic.triangular import triangular_root
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.scaled_f import F
-from jaxreg._distributions.student_t import StudentT
+from jaxreg._distributions.student_t import Normal, StudentT
 from jaxreg._inference.predictive import Prediction
 from jaxreg._inputs.data import as_given
 from jaxreg._inputs.frames import column_names
@@ -39,6 +39,8 @@ def to_numpyro(distribution: Any) -> dist.Distribution:
     match distribution:
         case Prediction():
             return _JointlyDrawn(distribution)
+        case Normal(loc, scale):
+            return dist.Normal(loc, scale)
         case StudentT(df, loc, scale):
             return dist.StudentT(df, loc, scale)
         case Gamma(concentration, rate):

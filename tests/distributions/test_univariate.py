@@ -10,6 +10,7 @@ import jaxreg
 
 PAIRS = {
     "T": (jaxreg.StudentT(6, 1, 2), stats.t(6, 1, 2)),
+    "Normal": (jaxreg.Normal(1, 2), stats.norm(1, 2)),
     "F": (jaxreg.F(3, 11), stats.f(3, 11)),
     "Gamma": (jaxreg.Gamma(4.5, 2), stats.gamma(4.5, scale=1 / 2)),
     "Gamma below 1": (jaxreg.Gamma(0.3, 2), stats.gamma(0.3, scale=1 / 2)),
