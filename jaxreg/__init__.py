@@ -18,12 +18,13 @@ from jaxreg._inference.prediction import predict, predict_joint, predict_mean
 from jaxreg._inference.subsets import all_subsets
 from jaxreg._inference.summary import summary
 from jaxreg._least_squares.status import Status
+from jaxreg._model.conjugate import Conjugate, Ridge
 from jaxreg._model.diagnosis import FitError
 from jaxreg._model.fit import fit, posterior
 from jaxreg._model.moments import Moments, discount, merge, moments
 from jaxreg._model.pieces import fit_blocks, fit_each
 from jaxreg._model.posterior import Posterior
-from jaxreg._model.priors import Conjugate, GPrior, Reference
+from jaxreg._model.priors import GPrior, Reference
 
 __all__ = [
     "Bernoulli",
@@ -39,6 +40,7 @@ __all__ = [
     "Normal",
     "Posterior",
     "Reference",
+    "Ridge",
     "Status",
     "StudentT",
     "all_subsets",

@@ -93,3 +93,29 @@ def dataset(name):
     """The predictors and the response, which comes first in the file."""
     table = np.loadtxt(ROOT / "examples" / "data" / f"{name}.csv", delimiter=",", skiprows=1)
     return table[:, 1:], table[:, 0]
+
+
+def exact_penalised(X, y, rows, *, mean=0.0, df=0.0, s=1.0, weights=None, intercept=True):
+    """In 60 digits, under the prior precision `rows' rows`. The prior counts as so many rows."""
+    w = np.ones(len(y)) if weights is None else np.asarray(weights, float)
+    A = design(X, intercept)[w > 0]
+    (n, k), r, y, w = A.shape, len(rows), np.asarray(y, float)[w > 0], w[w > 0]
+    with mp.workdps(60):
+        A, y, W, m = mp.matrix(A), mp.matrix(y), mp.diag(w.tolist()), mp.matrix(mean + np.zeros(k))
+        D = mp.matrix(rows) if r else mp.zeros(1, k)
+        P = A.T * W * A + D.T * D
+        V = mp.inverse(P)
+        b = V * (A.T * (W * y) + D.T * (D * m))
+        misfit = ((y - A * b).T * W * (y - A * b))[0] + mp.norm(D * (b - m)) ** 2
+        free, d, s = mp.mpf(n + r - k), mp.mpf(df), mp.mpf(s)
+        evidence = (mp.log((mp.det(D * D.T) if r else 1) / mp.det(P)) + mp.fsum(map(mp.log, w))) / 2
+        if df == np.inf:
+            evidence -= free / 2 * mp.log(2 * mp.pi * s**2) + misfit / s**2 / 2
+        else:
+            total, half = misfit + d * s**2, (free + d) / 2
+            evidence += mp.loggamma(half) - half * mp.log(total) - free / 2 * mp.log(mp.pi)
+            evidence += d / 2 * mp.log(d * s**2) - mp.loggamma(d / 2) if df else 0
+            s = mp.sqrt(total / (free + d))
+        V = np.array(V.tolist(), float)
+        coef, se = np.array(b.tolist(), float)[:, 0], float(s) * np.sqrt(np.diag(V))
+        return Exact(coef, se, float(s), float(free + d), V, float(evidence))

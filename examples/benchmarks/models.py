@@ -57,16 +57,16 @@ def autoregressive(design, y, collapse):
         )
 
 
-def seconds_for_1000_effective_draws(design, y, collapse):
+def seconds_for_1000_effective_draws(model, site, *arguments, draws=3000):
     """After warm-up and compilation."""
-    sampler = MCMC(NUTS(autoregressive), num_warmup=1000, num_samples=1, progress_bar=False)
-    sampler.run(KEY, design, y, collapse)
+    sampler = MCMC(NUTS(model), num_warmup=draws // 3, num_samples=1, progress_bar=False)
+    sampler.run(KEY, *arguments)
 
     def step(state, _):
-        state = sampler.sampler.sample(state, (design, y, collapse), {})
-        return state, state.z["rho"]
+        state = sampler.sampler.sample(state, arguments, {})
+        return state, state.z[site]
 
-    chain = jax.jit(lambda state: jax.lax.scan(step, state, length=3000)[1])
+    chain = jax.jit(lambda state: jax.lax.scan(step, state, length=draws)[1])
     effective = effective_sample_size(np.asarray(chain(sampler.last_state))[None])
     return 1000 * once(chain, sampler.last_state) / effective
 
@@ -78,7 +78,9 @@ def collapsing(kind):
         y = X.mean(1)
     noise = np.convolve(np.random.default_rng(1).standard_normal(200), 0.6 ** np.arange(40))[:200]
     own, theirs = (
-        seconds_for_1000_effective_draws(peers.with_ones(X), jnp.asarray(y + noise), c)
+        seconds_for_1000_effective_draws(
+            autoregressive, "rho", peers.with_ones(X), jnp.asarray(y + noise), c
+        )
         for c in (True, False)
     )
     against(

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg._arithmetic.double import Double, Words, rounded
+from jaxreg._arithmetic.double import Double, Words, exact_sum, on_grid, power_of_two_above, rounded
+from jaxreg._arithmetic.low_rank import LowRank
 
 
 def reduce_each(
@@ -81,6 +82,20 @@ def joined(first: Array, second: Array) -> Array:
     return lax.select(lax.broadcasted_iota(jnp.int32, padded[0].shape, 0) < a, *padded)
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Array, b: Array | LowRank) -> Array:
     """A product at full precision. By default GPUs round float32 operands to 10 bits."""
+    if isinstance(b, LowRank):
+        return a * jnp.broadcast_to(b.diagonal, a.shape) + matmul(matmul(a, b.left), b.right)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def exact_gram(rows: Array) -> Double:
+    """`rows' rows` in double words: the leading slices are so short that nothing is rounded."""
+    fixed = lax.stop_gradient(rows)
+    unit = power_of_two_above(largest(jnp.abs(fixed), 0))[None]
+    bits = (jnp.finfo(rows.dtype).nmant + 1 - len(rows).bit_length()) // 2
+    coarse, fine = (on_grid(fixed / unit, 2.0 ** (-i * bits)) * unit for i in (1, 2))
+    middle, rest = fine - coarse, rows - fine
+    cross, small = matmul(coarse.T, middle), matmul((fine + rest / 2).T, rest)
+    leading = exact_sum(matmul(coarse.T, coarse), cross + cross.T)
+    return leading + exact_sum(matmul(middle.T, middle), small + small.T)

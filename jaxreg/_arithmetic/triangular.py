@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg._arithmetic.double import power_of_two_above
+from jaxreg._arithmetic.low_rank import LowRank
 from jaxreg._arithmetic.reductions import largest, total
 
 if TYPE_CHECKING:
@@ -99,7 +100,9 @@ def whiten(
 
 
 def times(
-    factor: Float[Array, "*batch k r"], vectors: Float[Array, "... r"]
+    factor: Float[Array, "*batch k r"] | LowRank, vectors: Float[Array, "... r"]
 ) -> Float[Array, "... k"]:
     with jax.numpy_rank_promotion("allow"):
+        if isinstance(factor, LowRank):
+            return factor.diagonal * vectors + times(factor.left, times(factor.right, vectors))
         return jnp.einsum("...kr,...r->...k", factor, vectors, precision=lax.Precision.HIGHEST)

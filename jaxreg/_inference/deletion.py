@@ -15,8 +15,10 @@ from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.rows import take
 from jaxreg._model.batch import nan_unless
+from jaxreg._model.penalty import MOST_DF
 from jaxreg._model.posterior import Posterior, df_of, factor_of, sums_of, unit_factor
 from jaxreg._model.priors import Reference
+from jaxreg._model.wide import WideFactor
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
@@ -42,7 +44,7 @@ def delete(
     post: Posterior, factor: Factor, X: Array, y: Array, weights: Array
 ) -> tuple[Deletion, Bool[Array, ""]]:
     """Also whether these rows' residuals can be the fit's. `factor` is shifted as they are."""
-    df, counts, level = df_of(post), weights > 0, factor_of(post).level
+    df, counts, level = jnp.minimum(df_of(post), MOST_DF), weights > 0, factor_of(post).level
     offset, distance, has_x = locate(factor, X)
     variance = factor.level_variance + distance
     has_y = jnp.isfinite(y)
@@ -51,14 +53,19 @@ def delete(
     leverage = jnp.where(counts, weights, 0) * variance
     # Scaled so that the squares add up to 1.
     e = jnp.where(counts, residual, 0) * (root_weight / (s * jnp.sqrt(df)))
-    error = lax.stop_gradient(accuracy.leverage_error(factor, sums_of(post), post.intercept))
-    noise = error**2 * (1 + total((factor.effects / s) ** 2) / df)
-
-    slack = jnp.where(1 - leverage > 100 * error, 1 - leverage, 0)
+    if isinstance(factor, WideFactor):  # it nearly interpolates, so these would cancel
+        slack, e, adds_up = _kept_by_fit(factor, y, jnp.where(counts, root_weight, 0))
+        e, error = e / (s * jnp.sqrt(df)), jnp.finfo(s.dtype).eps
+        slack = jnp.where(slack > (100 * error) ** 2, slack, 0)
+        least_left = 100 * error
+    else:
+        error = lax.stop_gradient(accuracy.leverage_error(factor, sums_of(post), post.intercept))
+        slack, adds_up = jnp.where(1 - leverage > 100 * error, 1 - leverage, 0), jnp.array(True)
+        least_left = 100 * error / lax.stop_gradient(slack)
     left = 1 - e**2 / jnp.where(slack > 0, slack, jnp.inf)
-    left = jnp.where(left * slack > 100 * error, left, 0)
-    adds_up = jnp.array(True)
+    left = jnp.where(left > least_left, left, 0)
     if isinstance(post.prior, Reference):
+        noise = error**2 * (1 + total((factor.effects / s) ** 2) / df)
         of_level = (error * factor.level.high / s) ** 2 * weights.sum() / df
         adds_up = ~post.ok | accuracy.residuals_add_up((e**2).sum(), noise + of_level)
         dominance = jnp.maximum(leverage, jnp.where(slack > 0, 1.5 * (1 - left), 0))
@@ -91,6 +98,18 @@ def delete(
         s_ratio=jnp.where(has_rest, s_ratio, 0),
     )
     return rows, adds_up
+
+
+def _kept_by_fit(factor: WideFactor, y: Array, root_weight: Array) -> tuple[Array, Array, Array]:
+    """Each row's slack and weighted residual, and whether the rows are in the fit's order."""
+    slack, residuals, response = (
+        jnp.pad(kept, (0, len(y)))[: len(y)]
+        for kept in (factor.slack, factor.residuals, factor.response)
+    )
+    y = jnp.where(root_weight > 0, y, 0)
+    y -= y[jnp.argmax(root_weight)]
+    own = root_weight * (y - total(root_weight**2 * y) / total(root_weight**2))
+    return slack, residuals, norm(own - response) <= 0.01 * norm(response)
 
 
 def coefficient_shifts(post: Posterior, factor: Factor, X: Array) -> Float[Array, "n k"]:

@@ -146,7 +146,7 @@ def _leave_one_out(post: Posterior, factor: Factor, row: Deletion, _: Array) -> 
 
 def _on_own_data(of_rows: Callable[..., Any], post: Posterior, *rows: Any) -> Any:
     data = (
-        as_given(*rows, like=labels_of(post))
+        as_given(*rows, like=labels_of(post), may_be_wide=True)
         ._replace(dtype=post.s.dtype)
         .rounded(shift=post.intercept)
     )

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.low_rank import LowRank
 from jaxreg._arithmetic.reductions import largest, matmul, total
-from jaxreg._jax.chunks import Chunk, map_chunks, with_derivative_of
+from jaxreg._jax.chunks import Chunk, map_chunks
+from jaxreg._jax.derivatives import with_derivative_of
 from jaxreg._jax.devices import Spread
 from jaxreg._jax.records import zero_unless
 from jaxreg._least_squares import tuning
@@ -34,7 +36,7 @@ class Position(NamedTuple):
 
 def map_rows(function: Callable[..., T], shared: Any, X: Array, *beside: Any) -> T:
     """`function(shared, X, *beside)`, which treats each row by itself. A CPU takes it in chunks."""
-    size = tuning.CPU.chunk // (2 * X.shape[1] + 1)
+    size = max(tuning.CPU.chunk // (2 * X.shape[1] + 1), 32)
     if len(X) <= size or Spread((shared, X, beside)).devices > 1:
         return function(shared, X, *beside)
 
@@ -64,6 +66,8 @@ def coordinates(factor: Factor, X: Float[Array, "r p"]) -> Float[Array, "r p"]:
 
 def locate(factor: Factor, X: Float[Array, "r p"]) -> Position:
     r, p = X.shape
+    if isinstance(factor.inverse, LowRank):
+        return map_rows(_wide_position, factor, X)
     is_repaid = p <= (tuning.WRITTEN_OUT_IF_MANY if r >= tuning.MANY_ROWS else tuning.WRITTEN_OUT)
     given = factor.centre, jnp.concatenate([factor.slopes[None], factor.inverse])
     if p and is_repaid and not Spread(X).explicit:
@@ -71,6 +75,12 @@ def locate(factor: Factor, X: Float[Array, "r p"]) -> Position:
     else:
         offset, distance, complete = map_rows(matmul_position, given, X)
     return Position(*zero_unless(complete, (offset, distance)), complete)
+
+
+def _wide_position(factor: Factor, X: Array) -> Position:
+    offset, complete = matmul(centred(factor.centre, X), factor.slopes), jnp.isfinite(X).all(1)
+    complete &= jnp.isfinite(offset)
+    return Position(*zero_unless(complete, (offset, total(coordinates(factor, X) ** 2))), complete)
 
 
 def matmul_position(given: tuple[Double, Float[Array, "1+p p"]], X: Array) -> Position:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Float, Shaped
 
 MAX_PREDICTORS = 5000
+MAX_WIDE_PREDICTORS = 2_000_000  # under a diagonal prior, with at most `MAX_PREDICTORS` rows
 
 
 class Labels(NamedTuple):
@@ -84,7 +85,13 @@ class Given(NamedTuple):
 
 
 def as_given(
-    X: Any, y: Any, weights: Any = None, mask: Any = None, *, like: Labels | None = None
+    X: Any,
+    y: Any,
+    weights: Any = None,
+    mask: Any = None,
+    *,
+    like: Labels | None = None,
+    may_be_wide: bool = False,
 ) -> Given:
     """Frames are matched by name to the columns that they are to be `like`."""
     if X is None or y is None:
@@ -108,12 +115,23 @@ def as_given(
         None if mask is None else _as_mask(mask),
     )
     _check_shapes(rows)
+    if rows.X.ndim == 2:
+        check_width(rows.X.shape[1], may_be_wide and len(rows.X) <= MAX_PREDICTORS)
     return Given(
         rows._replace(X=rows.X[:, None]) if rows.X.ndim == 1 else rows,
         dtype,
         (eps_of(X, rows.X), eps_of(y, rows.y)),
         Labels(column_names(X), column_names(y) if rows.y.ndim == 2 else None),
     )
+
+
+def check_width(p: int, may_be_wide: bool = False) -> None:
+    if p > (MAX_WIDE_PREDICTORS if may_be_wide else MAX_PREDICTORS):
+        raise ValueError(
+            f"X has {p:,} columns, and the limit is {MAX_PREDICTORS:,}. Its rows must be the "
+            f"observations. With at most {MAX_PREDICTORS:,} rows, fit takes up to "
+            f"{MAX_WIDE_PREDICTORS:,} columns under Ridge or a diagonal Conjugate prior."
+        )
 
 
 def _check_shapes(rows: Data) -> None:
@@ -135,11 +153,6 @@ def _check_shapes(rows: Data) -> None:
         )
     if y.shape[1:] == (0,):
         raise ValueError(f"y must have at least one column. Got shape {y.shape}.")
-    if X.ndim == 2 and X.shape[1] > MAX_PREDICTORS:
-        raise ValueError(
-            f"X has {X.shape[1]:,} columns, and the limit is {MAX_PREDICTORS:,}. "
-            "Its rows must be the observations."
-        )
     for name, column in (("weights", rows.weights), ("mask", rows.mask)):
         if column is not None and column.shape not in ((n,), y.shape):
             also = f", or {y.shape} for each response's own" if y.ndim == 2 else ""

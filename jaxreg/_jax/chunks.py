@@ -7,14 +7,12 @@ because the allocator then takes fresh pages from the system on every call.
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 T = TypeVar("T")
 
@@ -74,23 +72,3 @@ def map_chunks(
     return lax.scan(lambda done, i: (next_chunk(i, done), None), start, lax.iota(jnp.int32, steps))[
         0
     ]
-
-
-def with_derivative_of(plain: Callable[..., T], quick: Callable[..., T]) -> Callable[..., T]:
-    """`quick`, differentiated as `plain`. Each result must depend on the same arguments in both."""
-    wrapped = jax.custom_jvp(lambda *arguments: quick(*arguments))
-
-    def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[T, T]:
-        moves = [type(step) is not SymbolicZero for step in jax.tree.leaves(tangents)]
-        moving, steps = (list(compress(jax.tree.leaves(t), moves)) for t in (primals, tangents))
-        return jax.jvp(lambda own: plain(*_replaced(primals, moves, own)), (moving,), (steps,))
-
-    wrapped.defjvp(rule, symbolic_zeros=True)
-    return wrapped
-
-
-def _replaced(tree: T, flags: list[bool], new: list[Any]) -> T:
-    """With the flagged leaves taken from `new`, in order."""
-    (leaves, structure), rest = jax.tree.flatten(tree), iter(new)
-    pairs = zip(flags, leaves, strict=True)
-    return jax.tree.unflatten(structure, [next(rest) if flag else leaf for flag, leaf in pairs])

@@ -50,10 +50,10 @@ class Step(NamedTuple):
 def tangent(problem: Problem, moved: Problem, solution: Solution) -> Solution:
     sums, factor, intercept = solution.sums, solution.factor, problem.intercept
     if problem.rows and moved.rows:
-        step, change = _from_rows(problem, problem.rows, moved.rows, solution)
+        step, change, trace = _from_rows(problem, problem.rows, moved.rows, solution)
     else:
         step = _step_of(jax.tree.map(_dense, moved.sums), sums)
-        change = _turned(step, sums, factor, intercept)
+        change, trace = _turned(step, sums, factor, intercept)
 
     zero = zero_from_primal(solution)
     d_sums = replace(
@@ -78,7 +78,8 @@ def tangent(problem: Problem, moved: Problem, solution: Solution) -> Solution:
         return estimate(sums, factor, df, solution.status, intercept)
 
     d_estimates = jax.jvp(estimates, (factor, problem.count), (d_factor, _dense(moved.count)))[1]
-    return replace(zero, sums=d_sums, factor=d_factor, estimates=d_estimates)
+    d_log_root = jnp.where(solution.design_status == Status.OK, -trace / 2, 0)
+    return replace(zero, sums=d_sums, factor=d_factor, log_root=d_log_root, estimates=d_estimates)
 
 
 def _sum(terms: Array, axis: int = -1) -> Array:
@@ -97,8 +98,8 @@ def _step_of(moved: Any, sums: Sums) -> Step:
     )
 
 
-def _turned(step: Step, sums: Sums, factor: Factor, intercept: bool) -> Change:
-    """`T dC T'`."""
+def _turned(step: Step, sums: Sums, factor: Factor, intercept: bool) -> tuple[Change, Array]:
+    """`T dC T'`, and the trace of its first block, which alone takes one product in reverse."""
     (xx, xy, yy), inverse, slopes = step.products, factor.inverse, factor.slopes
     left = xy - _sum(xx * slopes[None])
     change = Change(
@@ -106,14 +107,16 @@ def _turned(step: Step, sums: Sums, factor: Factor, intercept: bool) -> Change:
         _sum(inverse * left[None]),
         yy - _sum((xy + left) * slopes),
     )
+    trace = (matmul(inverse.T, inverse) * xx).sum()
     if intercept:
-        return change
+        return change, trace
     # About zero, the means are one more row.
     x, y = _whitened(sums.x.scaled_mean().value, sums.y.scaled_mean().value[0], factor)
     dx, dy = _whitened(step.x_mean, step.y_mean, factor)
     dx, dy = (sums.weight.value * d + step.weight / 2 * at for d, at in ((dx, x), (dy, y)))
     half = x[:, None] * dx[None]
-    return Change(change.xx + half + half.T, change.xy + x * dy + dx * y, change.yy + 2 * y * dy)
+    change = Change(change.xx + half + half.T, change.xy + x * dy + dx * y, change.yy + 2 * y * dy)
+    return change, trace + 2 * _sum(x * dx)
 
 
 def _whitened(x: Array, y: Array, factor: Factor) -> tuple[Array, Array]:
@@ -122,26 +125,28 @@ def _whitened(x: Array, y: Array, factor: Factor) -> tuple[Array, Array]:
 
 def _from_rows(
     problem: Problem, rows: Rows, moved: Rows, solution: Solution
-) -> tuple[Step, Change]:
+) -> tuple[Step, Change, Array]:
     sums, factor, intercept = solution.sums, solution.factor, problem.intercept
     (n, p), dtype = rows.X.shape, rows.X.dtype
     is_in = jnp.ones(n, bool) if rows.weights is None else rows.weights.astype(bool)
-    x_is_in = (is_in & sums.x_is_finite)[:, None]
-    x_is_in = x_is_in if problem.columns is None else x_is_in & problem.columns[None]
-    y_is_in = (is_in & sums.y_is_finite)[:, None]
-    w = jnp.where(
-        is_in & sums.x_is_finite,
-        1 if rows.weights is None else jnp.abs(rows.weights.astype(dtype)),
-        0,
-    ).astype(dtype)
+    dw: Any = moved.weights
+    is_reweighted = dw is not None and type(dw) is not SymbolicZero and dw.dtype == dtype
+    x_counts = sums.x_is_finite & (
+        jnp.ones(p, bool) if problem.columns is None else problem.columns
+    )
 
-    def centred(values: Array, columns: Columns, digits: Any, is_in: Array) -> Array:
+    def centred(values: Array, columns: Columns, digits: Any, counts: Array) -> Array:
         mean = columns.mean - digits.origin if digits else columns.mean
-        values = jnp.where(is_in, values - mean.high[None] - mean.low[None], 0)
+        values = jnp.where(counts, values - mean.high[None] - mean.low[None], 0)
         return values * reciprocal(columns.unit)[None]
 
-    X = centred(rows.X, sums.x, rows.x_digits, x_is_in)
-    y = centred(rows.y[:, None], sums.y, rows.y_digits, y_is_in)[:, 0]
+    X = centred(rows.X, sums.x, rows.x_digits, x_counts[None])
+    y = centred(rows.y[:, None], sums.y, rows.y_digits, sums.y_is_finite)[:, 0]
+    is_read = (is_in | can_enter(X, y, is_in) if is_reweighted else is_in) & sums.x_is_finite
+    X, y = jnp.where(is_read[:, None], X, 0), jnp.where(is_read, y, 0)
+    x_is_in, y_is_in = is_in[:, None] & x_counts[None], is_in & sums.y_is_finite
+    w = jnp.ones(n, dtype) if rows.weights is None else rows.weights.astype(dtype)
+    w = jnp.where(is_read & (w >= 0), w, 0)
     Z = jnp.pad(X, ((0, 0), (1, 0)), constant_values=1) * w[:, None]
     Z = lax.optimization_barrier(Z)  # one copy, for X and y alike
 
@@ -155,16 +160,16 @@ def _from_rows(
         dX = jnp.where(x_is_in, moved.X, 0)
         of_x, with_y = against_rows(dX) * per_x[None], ((w * y)[:, None] * dX).sum(0) * per_x
     if type(moved.y) is not SymbolicZero:
-        dy = jnp.where(y_is_in[:, 0], moved.y, 0) * per_y
+        dy = jnp.where(y_is_in, moved.y, 0) * per_y
         of_y, own = against_rows(dy), (w * y * dy).sum()
     weight = jnp.where(sums.weight.high > 0, sums.weight.value, 1)
     products = Change(of_x[1:] + of_x[1:].T, of_y[1:] + with_y, 2 * own)
     step = Step(jnp.zeros((), dtype), of_x[0] / weight, of_y[0] / weight, products)
-    change = _turned(step, sums, factor, intercept)
-    if moved.weights is None or type(moved.weights) is SymbolicZero or moved.weights.dtype != dtype:
-        return step, change
+    change, trace = _turned(step, sums, factor, intercept)
+    if not is_reweighted:
+        return step, change, trace
 
-    dw = jnp.where(is_in & sums.x_is_finite, moved.weights, 0)
+    dw = jnp.where(is_read, dw, 0)
 
     def reweighted(X: Array, y: Array) -> Change:
         return Change(matmul(X.T, X * dw[:, None]), matmul(X.T, y * dw), (y * y * dw).sum())
@@ -172,8 +177,29 @@ def _from_rows(
     more = Step(dw.sum(), matmul(X.T, dw) / weight, (y * dw).sum() / weight, reweighted(X, y))
     if not intercept:
         X, y = X + sums.x.scaled_mean().value[None], y + sums.y.scaled_mean().value[0]
-    turned = reweighted(matmul(X, factor.inverse.T), y - matmul(X, factor.slopes))
-    return jax.tree.map(jnp.add, (step, change), (more, turned))
+    placed = matmul(X, factor.inverse.T)
+    turned = reweighted(placed, y - matmul(X, factor.slopes))
+    return jax.tree.map(jnp.add, (step, change, trace), (more, turned, _sum(_sum(placed**2) * dw)))
+
+
+def can_enter(X: Array, y: Array, is_in: Array) -> Array:
+    """Whether each row has a derivative in a weight of 0: its values are far from overflow."""
+    limit = float(jnp.finfo(X.dtype).max) ** 0.4
+    return in_every_response(jnp.abs(y) < limit, (jnp.abs(X) < limit).all(1) & ~is_in)
+
+
+@jax.custom_batching.custom_vmap
+def in_every_response(of_response: Array, of_design: Array) -> Array:
+    """Both flags. Under `vmap`, responses that share their design must all have theirs."""
+    return of_response & of_design
+
+
+@in_every_response.def_vmap
+def _across_responses(size: int, mapped: list[bool], *flags: Array) -> tuple[Array, bool]:
+    of_response, of_design = flags
+    if not mapped[1]:
+        return in_every_response(of_response.all(0), of_design), False
+    return in_every_response(jnp.broadcast_to(of_response, of_design.shape), of_design), True
 
 
 def _of_factor(

@@ -73,7 +73,8 @@ def concluded(problem: Problem, window: Window | None, state: State) -> Solution
     )
     status = judge(sums, factor, count, df, design_status, intercept, coarse, is_in_range)
     estimates = estimate(sums, factor, df, status, intercept)
-    return Solution(found, bare, design_status, status, estimates, method, is_settled)
+    later: Any = None
+    return Solution(found, bare, later, design_status, status, estimates, method, is_settled)
 
 
 def completed(problem: Problem, solution: Solution) -> Solution:
@@ -91,7 +92,8 @@ def completed(problem: Problem, solution: Solution) -> Solution:
     factor = factor.with_stand_ins(is_sound, is_sound & sums.y_is_finite).about(
         sums, problem.intercept
     )
-    return replace(solution, sums=sums, factor=factor)
+    log_root = total(jnp.log(jnp.where(factor.columns, diagonal(factor.inverse), 1)), 0)
+    return replace(solution, sums=sums, factor=factor, log_root=log_root)
 
 
 def _as_given(problem: Problem, sums: Sums, factor: Factor) -> tuple[Sums, Factor]:

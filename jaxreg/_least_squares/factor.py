@@ -147,7 +147,8 @@ def _assembled(
 def inverse_cholesky(matrix: Float[Array, "p p"], tuning: Tuning) -> Float[Array, "p p"]:
     if len(matrix) <= 1:
         return lax.rsqrt(matrix)
-    if len(matrix) <= tuning.looped_predictors and matrix[0, 0].size >= tuning.large_batch:
+    is_many = matrix[0, 0].size >= tuning.large_batch
+    if len(matrix) <= (tuning.looped_predictors if is_many else tuning.looped_alone):
         lower, pivots = eliminate(matrix)
         return lower * lax.rsqrt(pivots)[:, None]
     matrix, identity = (jnp.moveaxis(a, (0, 1), (-2, -1)) for a in (matrix, identity_like(matrix)))

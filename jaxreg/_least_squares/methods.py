@@ -34,7 +34,7 @@ from jaxreg._least_squares.products import (
     weight_unit,
 )
 from jaxreg._least_squares.rows import Window, typical_row
-from jaxreg._least_squares.sums import Columns, Sums, diagonal, or_one, reciprocal
+from jaxreg._least_squares.sums import Columns, Sums, diagonal, or_one, reciprocal, unit_for
 from jaxreg._least_squares.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -138,6 +138,8 @@ def _plain_sums(problem: Problem, window: Window, tuning: Tuning) -> tuple[Sums,
 
 
 def _exact_sums(problem: Problem, window: Window, tuning: Tuning) -> Sums:
+    if window.shape[1] == 1:
+        return _of_one_row(problem, window)
     shifts, constant = typical_row(window, sampled=False), weight_unit(window)
     units = column_units(window, window.X(), shifts[0]), column_units(window, window.Y(), shifts[1])
     found = exact_products(window, shifts, (constant, *units), tuning)
@@ -150,6 +152,17 @@ def _exact_sums(problem: Problem, window: Window, tuning: Tuning) -> Sums:
     return _assembled(
         problem, weight.map(lambda word: word * constant[0] * constant[0]), centred, means, units
     )
+
+
+def _of_one_row(problem: Problem, window: Window) -> Sums:
+    """It is its own mean and has no spread, which saves most of an update row by row."""
+    means, weights = typical_row(window), window.weights()
+    weights = jnp.ones((window.shape[0], 1, 1)) if weights is None else weights
+    weight = Double.of(window.inward(weights[:, 0].T.astype(means[0].dtype)))
+    x, y = map(jnp.zeros_like, means)
+    centred = tuple(map(Double.of, (x[:, None] * x[None], x * y, y)))
+    units = tuple(unit_for(jnp.abs(mean) * weight_unit(window)) for mean in means)
+    return _assembled(problem, weight, centred, tuple(map(Double.of, means)), units)
 
 
 def _centred(

@@ -83,6 +83,8 @@ class Solution:
 
     sums: Sums
     factor: Factor
+    # `log det factor.inverse`, whose derivative is far cheaper than the factor's.
+    log_root: Float[Array, ""] = shared()
     design_status: Int[Array, ""] = shared()
     status: Int[Array, ""]
     estimates: Estimates
@@ -118,4 +120,4 @@ class Solution:
         )
         of_design = of(p, p), of(p, kind=bool), double(p), of(p), of()
         factor = Factor(*of_design, double(), of(p), of(), of(p), of())
-        return Solution(sums, factor, code, code, Estimates(of(k), of(k), of()), code, flag)
+        return Solution(sums, factor, of(), code, code, Estimates(of(k), of(k), of()), code, flag)

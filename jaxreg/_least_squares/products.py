@@ -22,13 +22,12 @@ from jaxreg._least_squares.accuracy import BLOCK_ROWS
 from jaxreg._least_squares.rows import (
     Window,
     beside_rows,
-    each_number,
     in_blocks,
     sum_blocks,
     sum_over_rows,
     take,
 )
-from jaxreg._least_squares.sums import reciprocal, unit_for
+from jaxreg._least_squares.sums import each_number, reciprocal, unit_for
 from jaxreg._least_squares.tuning import Tuning
 
 if TYPE_CHECKING:

@@ -22,6 +22,7 @@ from jaxreg._arithmetic.reductions import largest, largest_magnitude, long_total
 from jaxreg._jax.chunks import Chunk, map_chunks
 from jaxreg._least_squares.accuracy import BLOCK_ROWS, block_length
 from jaxreg._least_squares.problem import Rows
+from jaxreg._least_squares.sums import each_number
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int, Shaped
@@ -237,11 +238,6 @@ def sum_over_rows(
         )
 
     return window.inward(map_chunks(of_designs, d, int(chunk / (held * n)), axis=-1))
-
-
-def each_number(function: Callable[..., Any], *trees: Any) -> Any:
-    """Like `jax.tree.map`, with a double word as one leaf."""
-    return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, Double))
 
 
 def in_blocks(values: Float[Array, "d n c"], axis: int = 1) -> Float[Array, "d blocks length c"]:

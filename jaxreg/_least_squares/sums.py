@@ -9,8 +9,8 @@ vectorises across it, however few the predictors. A last axis of length 1 stops 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from jaxreg._jax.records import choose, record, replace, shared, zero_unless
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float
+
+T = TypeVar("T")
 
 
 @record
@@ -109,11 +111,35 @@ class Sums:
 
     def with_outer(self, weight: Double, x: Double, y: Double) -> tuple[Double, Double, Double]:
         """`xx`, `xy` and `yy` with the products of one more row."""
-        weighted = x * weight[None]
+        weighted = stored(x * weight[None])
         return (
             self.xx + weighted[:, None] * x[None],
             self.xy + weighted * y,
             self.yy + y * weight[None] * y,
+        )
+
+    def entering(self) -> tuple[Array, Array]:
+        """Zeros, whose tangents are those of the weighted totals of `x` and `y` if no row counts.
+
+        With no weight there are no means, so a row whose weight is about to leave 0 shows there.
+        """
+        is_empty = self.weight.high == 0
+        x, y = (
+            jnp.where(is_empty, tangent_only(c.scaled_mean().value), 0) for c in (self.x, self.y)
+        )
+        return x, y
+
+    def joined_at(
+        self, weight: Double, x: Double, y: Double, entering: tuple[Array, Array]
+    ) -> Sums:
+        """With the spread between two sets of rows whose means lie `x` and `y` apart."""
+        (xx, xy, yy), (of_x, of_y) = self.with_outer(weight, x, y), entering
+        half = of_x[:, None] * x.high[None]
+        return replace(
+            self,
+            xx=Double(xx.high, xx.low + half + half.T),
+            xy=Double(xy.high, xy.low + of_x * y.high + of_y * x.high),
+            yy=Double(yy.high, yy.low + 2 * of_y * y.high),
         )
 
     def select(self, predictors: Sequence[int] | np.ndarray) -> Sums:
@@ -154,10 +180,13 @@ class Sums:
     def scaled(self, factor: Array) -> Sums:
         """As if every weight were multiplied by `factor`."""
         fixed = lax.stop_gradient(factor)
-        x, y = (
-            replace(c, square=c.square * fixed, magnitude=c.magnitude * fixed)
-            for c in (self.x, self.y)
-        )
+        kept = jnp.where(self.weight.high * fixed == 0, fixed, 1)  # see `entering`
+
+        def faded_columns(c: Columns) -> Columns:
+            mean = c.mean.map(lambda word: lax.stop_gradient(word) + tangent_only(word) * kept)
+            return replace(c, mean=mean, square=c.square * fixed, magnitude=c.magnitude * fixed)
+
+        x, y = faded_columns(self.x), faded_columns(self.y)
         faded = {
             name: getattr(self, name) * jnp.broadcast_to(factor, getattr(self, name).high.shape)
             for name in ("weight", "xx", "xy", "yy")
@@ -183,30 +212,40 @@ class Sums:
 
 def combine(a: Sums, b: Sums) -> Sums:
     """The sums of two sets of rows together, by Chan's update. Either may be empty."""
-    a, b = choose(a.weight.high >= b.weight.high, (a, b), (b, a))  # step from the heavier one
+    heavy, light = choose(a.weight.high >= b.weight.high, (a, b), (b, a))  # step from the heavier
     weight = a.weight + b.weight
-    share = b.weight / or_one(weight)
-    between = a.weight * share
+    share = stored(light.weight / or_one(weight))
+    between = stored(heavy.weight * share)
+    gaps = stored((light.x.mean - heavy.x.mean, light.y.mean - heavy.y.mean))
 
-    def common_unit(first: Columns, second: Columns) -> Array:
-        gap = jnp.abs((second.mean - first.mean).high) * jnp.sqrt(between.high)
+    def common_unit(first: Columns, second: Columns, gap: Double) -> Array:
         spread = jnp.maximum(*(c.unit * jnp.sqrt(c.square) for c in (first, second)))
-        return unit_for(jnp.maximum(spread, gap), first.mean.high * jnp.sqrt(weight.high))
+        spread = jnp.maximum(spread, jnp.abs(gap.high) * jnp.sqrt(between.high))
+        return unit_for(spread, first.mean.high * jnp.sqrt(weight.high))
 
-    units = common_unit(a.x, b.x), common_unit(a.y, b.y)
+    units = stored((common_unit(heavy.x, light.x, gaps[0]), common_unit(heavy.y, light.y, gaps[1])))
     a, b = a.in_units(*units), b.in_units(*units)
-    gaps = b.x.mean - a.x.mean, b.y.mean - a.y.mean
     steps = [
         gap.map(functools.partial(lax.mul, reciprocal(unit)))
         for gap, unit in zip(gaps, units, strict=True)
     ]
     within = replace(a, xx=a.xx + b.xx, xy=a.xy + b.xy, yy=a.yy + b.yy)
-    xx, xy, yy = within.with_outer(between, *steps)
+    entering = light.in_units(*units).entering()
+    joined = within.joined_at(between, steps[0], steps[1], entering)
+    xx, xy, yy = joined.xx, joined.xy, joined.yy
 
-    def both(first: Columns, second: Columns, gap: Double, square: Array) -> Columns:
+    means = [
+        start + gap * share[None] + more * unit / or_one(weight).high
+        for start, gap, more, unit in zip(
+            (heavy.x.mean, heavy.y.mean), gaps, entering, units, strict=True
+        )
+    ]
+    xx, xy, yy, means = stored((xx, xy, yy, means))
+
+    def both(first: Columns, second: Columns, mean: Double, square: Array) -> Columns:
         magnitude = first.magnitude + second.magnitude
         return Columns(
-            mean=first.mean + gap * share[None],
+            mean=mean,
             unit=first.unit,
             square=lax.stop_gradient(jnp.abs(square)),
             magnitude=magnitude,
@@ -219,9 +258,9 @@ def combine(a: Sums, b: Sums) -> Sums:
 
     return Sums(
         weight=weight,
-        x=both(a.x, b.x, gaps[0], diagonal(xx.high)),
+        x=both(a.x, b.x, means[0], diagonal(xx.high)),
         xx=xx,
-        y=both(a.y, b.y, gaps[1], yy.high),
+        y=both(a.y, b.y, means[1], yy.high),
         xy=xy,
         yy=yy,
         rss_error=lax.stop_gradient(jnp.hypot(a.rss_error, b.rss_error)),
@@ -255,6 +294,21 @@ def reciprocal(unit: Array) -> Array:
     integer = jnp.dtype(f"int{8 * unit.dtype.itemsize}")
     one, bits = np.ones((), unit.dtype).view(integer), lax.bitcast_convert_type(unit, integer)
     return lax.bitcast_convert_type(2 * one - bits, unit.dtype)
+
+
+def stored(values: T) -> T:
+    """Or XLA would work double words out again in each kernel that reads them."""
+    return each_number(lax.optimization_barrier, values)
+
+
+def each_number(function: Callable[..., Any], *trees: Any) -> Any:
+    """Like `jax.tree.map`, with a double word as one leaf."""
+    return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, Double))
+
+
+def tangent_only(value: Array) -> Array:
+    """Zero, with the derivatives of a finite `value`."""
+    return value - lax.stop_gradient(value)
 
 
 def or_one(weight: Double) -> Double:

@@ -14,18 +14,23 @@ class Tuning(NamedTuple):
     """On a GPU such a loop can need more shared memory than there is."""
     looped_predictors: int
     """Up to here a large batch is factored in one loop, where LAPACK would pay a call a matrix."""
+    looped_alone: int
+    """The same for a few. With no library call in it, XLA makes a caller's `scan` one kernel."""
     large_batch: int = 64
     small_work: int = 500_000
     """Up to this many products, double words are so quick that refining is not worth compiling."""
 
 
 # Measured with examples/benchmarks. The chunks fit the cache, and XLA stops fusing at 11.
-CPU = Tuning(2**19, 2**20, 10, sums_share_a_loop=True, looped_predictors=30)
+CPU = Tuning(2**19, 2**20, 10, sums_share_a_loop=True, looped_predictors=30, looped_alone=16)
 # From the compiler's plans, and not yet timed. The chunks are enough to fill the device.
-GPU = Tuning(2**25, 2**23, 10, sums_share_a_loop=False, looped_predictors=16)
+GPU = Tuning(2**25, 2**23, 10, sums_share_a_loop=False, looped_predictors=16, looped_alone=0)
 
 # A plain call on at most this many numbers is padded, so that other lengths share its program.
 PADDED_VALUES = 2**21
+
+# Beyond this many predictors, and more than rows, a diagonal prior is fitted in `n × n` matrices.
+WIDE_PREDICTORS = 100
 
 # Predictions are written out term by term for up to this many predictors, or for more where many
 # rows repay the longer compilation.

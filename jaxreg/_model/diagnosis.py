@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._inputs.arrays import USE_FLOAT64
@@ -15,8 +16,11 @@ from jaxreg._jax.records import is_traced, replace
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import compiled
-from jaxreg._model.posterior import Posterior
-from jaxreg._model.priors import Conjugate
+from jaxreg._model.conjugate import Penalising
+from jaxreg._model.penalty import MOST_DF
+from jaxreg._model.posterior import Posterior, penalty_of
+from jaxreg._model.priors import GPrior
+from jaxreg._model.wide import WideFactor, most_flat
 from jaxreg._report.table import listing
 
 _MEND_VALUES = "Fill the values in, or leave those rows out with mask=."
@@ -25,8 +29,8 @@ _MEND_WEIGHTS = (
 )
 _UNPLACED = {
     Status.NON_FINITE: (
-        "The data hold NaN or an infinity, or their sums overflow, or the prior's values are "
-        "not valid. Leave bad rows out with mask=, and rescale huge values."
+        "The data hold NaN or an infinity, or their sums overflow. Leave bad rows out with mask=, "
+        "and rescale huge values."
     ),
     Status.NEGATIVE_WEIGHT: f"A weight is negative. {_MEND_WEIGHTS}",
 }
@@ -100,6 +104,8 @@ def explain(post: Posterior, data: Data | None = None, names: Sequence[str] | No
     """Why one concrete fit is not `ok`. `names` are those of the predictors."""
     names = names or post._labels.predictors
     labels = _labels(names, post._p)
+    if fault := _fault_of_prior(post):
+        return fault
     match status := Status(int(post.status)):
         case Status.NON_FINITE | Status.NEGATIVE_WEIGHT:
             if (
@@ -112,11 +118,23 @@ def explain(post: Posterior, data: Data | None = None, names: Sequence[str] | No
             if data and (reason := explain_rows(status, data, names, post.s.dtype, post.columns)):
                 return reason
             return _UNPLACED[status]
+        case Status.TOO_FEW_ROWS if penalty := penalty_of(post):
+            return (
+                f"There are too few rows: {float(post.moments.count):g} count, and the prior is "
+                f"flat in {float(penalty.n_flat):g} directions. Add rows, or give the prior "
+                "positive precisions and a positive df."
+            )
         case Status.TOO_FEW_ROWS:
             return (
                 f"There are too few rows: {float(post.moments.count):g} count, for "
                 f"{int(post.columns.sum()) + post.intercept} coefficients and the error variance. "
-                "Add rows, drop predictors, or use a jaxreg.Conjugate prior."
+                "Add rows, drop predictors, or use a jaxreg.Ridge or jaxreg.Conjugate prior."
+            )
+        case Status.RANK_DEFICIENT if isinstance(post._factor, WideFactor):
+            return (
+                "The columns on which the prior is flat, or nearly so, are linearly dependent, or "
+                f"there are more than {most_flat(len(post._factor.slack))} of them, the most for a "
+                "fit with so few rows and more columns. Drop some, or give them a precision."
             )
         case Status.RANK_DEFICIENT:
             return _dependent(post, labels)
@@ -184,15 +202,49 @@ def _non_finite_entries(data: Data, dtype: np.dtype, columns: Any) -> dict[str, 
     }
 
 
+def _fault_of_prior(post: Posterior) -> str | None:
+    if not isinstance(post.prior, Penalising | GPrior):
+        return None
+    faults, is_blurred = jax.device_get(_examine_prior(post))
+    narrow = f" If float32 is the cause: {USE_FLOAT64}" if post.s.dtype == np.float32 else ""
+    for message, is_so in faults.items():
+        if is_so:
+            return message + narrow if "rounding" in message else message
+    if post.status == Status.IMPRECISE and is_blurred:
+        return (
+            "The rounding of the prior's matrix is not small beside the answer. Weaken its "
+            f"strongest directions, or give a penalty D.T @ D as root=D.{narrow}"
+        )
+    return None
+
+
+@compiled
+def _examine_prior(post: Any) -> tuple[dict[str, Any], Any]:
+    """Its faults, and whether its rounding is too much for this fit."""
+    if not (penalty := penalty_of(post)):
+        return post.prior._checked(post.s.dtype)[1], False
+    factor, rest = post._factor, slice(1 - post.intercept, None)
+    s = (factor.rss / jnp.minimum(post._df, MOST_DF)) ** 0.5
+    coef, se = (
+        jnp.append(factor.intercept, factor.slopes),
+        s * jnp.append(*factor.variances()) ** 0.5,
+    )
+    return penalty.faults, penalty.rounding_error(
+        coef[rest], se[rest], s
+    ) >= accuracy.STANDARD_ERRORS
+
+
 @compiled
 def _examine(post: Posterior) -> dict[str, Any]:
     """What the verdicts say of the data."""
     moments, intercept = post.moments, post.intercept
     sums = moments._sums
-    factor = replace(post._factor, inverse=post._factor.inverse * sums.x.unit[None])
+    factor, is_wide = post._factor, isinstance(post._factor, WideFactor)
+    if not is_wide:
+        factor = replace(factor, inverse=factor.inverse * sums.x.unit[None])
     return {
         "floor": accuracy.noise(sums.x, sums, intercept),
-        "xx": sums.for_model(intercept)[0],
+        "xx": None if is_wide else sums.for_model(intercept)[0],
         "underflows": ~(
             accuracy.is_clear_of_underflow(sums.x, sums)
             & accuracy.is_clear_of_underflow(sums.y, sums)
@@ -212,8 +264,8 @@ def _remedy(post: Posterior) -> str | None:
 def _dependent(post: Posterior, labels: Sequence[str]) -> str:
     found, kept = jax.device_get(_examine(post)), np.asarray(post._factor.columns)
     j, xx = int((np.asarray(post.columns) & ~kept).argmax()), on_host(found["xx"])
-    mend = 'pass columns="independent", or use a Conjugate prior'
-    mend = "or strengthen the prior" if isinstance(post.prior, Conjugate) else mend
+    mend = 'pass columns="independent", or use a Ridge or Conjugate prior'
+    mend = "or strengthen the prior" if isinstance(post.prior, Penalising) else mend
     if_rounded = f" If float32 is the cause: {remedy}" if (remedy := _remedy(post)) else ""
     if found["floor"][j] == 0:
         return f"Column {labels[j]} of X is zero in every row that counts. Drop it, {mend}."
@@ -240,6 +292,11 @@ def _imprecise(post: Posterior, labels: Sequence[str]) -> str:
         return (
             "These moments come from a fit without an intercept, and are too coarse for a model "
             "with one. Take them from jaxreg.moments."
+        )
+    if isinstance(post._factor, WideFactor) and sums.y.square[0] > 0:
+        return (
+            f"The prior is too vague for {post.s.dtype} with more columns than rows: rounding "
+            f"would show in the answer. Raise its precision. {_remedy(post) or ''}".strip()
         )
     if not (remedy := _remedy(post)):
         return "The data, the prior or the answer lie at the limits of float64. Rescale them."

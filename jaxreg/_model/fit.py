@@ -15,13 +15,15 @@ from jaxreg._inputs.names import by_label
 from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.problem import Method, Rows
+from jaxreg._least_squares.tuning import WIDE_PREDICTORS
 from jaxreg._model.batch import compiled, each_member, stored_once
+from jaxreg._model.conjugate import Penalising, is_diagonal
 from jaxreg._model.diagnosis import raise_if_failed
-from jaxreg._model.moments import Moments, as_moments, reduce_rows
+from jaxreg._model.moments import Moments, as_moments, in_full, moments_of, reduce_rows
 from jaxreg._model.posterior import Posterior
-from jaxreg._model.priors import Conjugate, Prior, Reference, as_prior
+from jaxreg._model.priors import Prior, Reference, as_prior
 from jaxreg._model.reduction import Independent, each_response, on_rows, one_by_one
-from jaxreg._model.update import update
+from jaxreg._model.update import update, update_wide
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
@@ -52,7 +54,7 @@ def fit(
         columns: `(p,)` booleans, which may be traced, for the columns of `X` to fit. Or
             `"independent"`, to go from left to right and leave out each column that depends on
             those kept, or that rounding has blurred. One that is out has a `coef` and `se` of 0.
-        prior: `Reference()`, `Conjugate(...)` or `GPrior(g)`.
+        prior: `Reference()`, `Ridge(precision)`, `Conjugate(...)` or `GPrior(g)`.
 
     Raises:
         FitError: if one concrete fit fails. In a batch, or under a transformation, the member
@@ -61,8 +63,8 @@ def fit(
     >>> jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     Posterior(coef=[-0.5, 1.7], se=[0.7746, 0.28284], s=0.63246, df=2, status=OK)
     """
-    given = as_given(X, y, weights, mask)
-    return fit_or_raise(given, as_prior(prior), as_flag(intercept, "intercept"), columns)
+    given = as_given(X, y, weights, mask, may_be_wide=is_diagonal(as_prior(prior)))
+    return fit_or_raise(given, prior, as_flag(intercept, "intercept"), columns)
 
 
 def posterior(
@@ -78,7 +80,7 @@ def posterior(
     >>> jaxreg.posterior(jaxreg.merge(*pieces))
     Posterior(coef=[-0.5, 1.7], se=[0.7746, 0.28284], s=0.63246, df=2, status=OK)
     """
-    moments, prior = as_moments(moments, "posterior(moments(X, y))"), as_prior(prior)
+    moments, prior = in_full(as_moments(moments, "posterior(moments(X, y))")), as_prior(prior)
     prior = prior._matched(moments._names, intercept)
     columns = _as_columns(columns, moments._p, moments._names, prior)
     run = functools.partial(_update_batch, moments, prior, as_flag(intercept, "intercept"), columns)
@@ -96,9 +98,13 @@ def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = Non
     """`fit`, of checked arguments."""
     data, prior = given.rounded(shift=intercept), prior._matched(given.labels.predictors, intercept)
     columns = _as_columns(columns, data.X.shape[1], given.labels.predictors, prior)
-    post = on_rows(
-        lambda data, only: _fit(data, prior, intercept, columns, only), data, prior, columns
-    )
+    if is_traced(prior):
+        post = fit_data(data, prior, intercept, columns)
+    else:
+        is_wide = _is_wide(data, prior)
+        post = on_rows(
+            lambda data, only: _fit(data, prior, intercept, columns, only, is_wide), data, columns
+        )
     post = post._labelled(given.labels)
     raise_if_failed(post, given)
     return post
@@ -106,16 +112,34 @@ def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = Non
 
 def fit_data(data: Data, prior: Prior, intercept: bool, columns: Any = None) -> Posterior:
     """`fit`, which never raises on values."""
-    return _fit(data, prior, intercept, columns, None)[0]
+    is_wide = _is_wide(data, prior)
+    only_the_prior_varies = is_traced(prior) and not is_traced(data) and columns is None
+    if only_the_prior_varies and not is_wide and jax.sharding.get_abstract_mesh().empty:
+        with jax.core.eval_context():  # now, and not at each step of a sampler or an optimiser
+            summed = on_rows(moments_of, data)
+        return _update_batch(summed, prior, intercept, None, None)[0]
+    return _fit(data, prior, intercept, columns, None, is_wide)[0]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 4))
+def fit_through_moments(data: Data, prior: Prior, intercept: bool) -> Posterior:
+    """The same, with a result whose shapes do not depend on the number of rows."""
+    return _fit(data, prior, intercept, None, None, False)[0]
+
+
+def _is_wide(data: Data, prior: Prior) -> bool:
+    n, p = data.X.shape
+    return p > max(n, WIDE_PREDICTORS) and is_diagonal(prior)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 4, 5))
 def _fit(
-    data: Data, prior: Prior, intercept: bool, columns: Any, only: Method | None
+    data: Data, prior: Any, intercept: bool, columns: Any, only: Method | None, is_wide: bool
 ) -> tuple[Posterior, Array]:
     _check_not_empty(data.X.shape[1], intercept)
 
-    def fit_one(rows: Rows, prior: Prior, columns: Any) -> tuple[Posterior, Array]:
+    def fit_one(rows: Rows, prior: Any, columns: Any) -> tuple[Posterior, Array]:
+        if is_wide:
+            return update_wide(rows, prior, intercept, columns), jnp.array(True)
         moments, solution = reduce_rows(rows, intercept, columns, only)
         return update(moments, prior, intercept, columns, solution, only)
 
@@ -137,9 +161,10 @@ def _as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
     if columns is None:
         return None
     if isinstance(columns, str) and columns == "independent":
-        if isinstance(prior, Conjugate):
+        if isinstance(prior, Penalising):
             raise ValueError(
-                'A Conjugate prior can fit every column. Leave out columns="independent".'
+                f"A {type(prior).__name__} prior can fit dependent columns. Leave out "
+                'columns="independent".'
             )
         return Independent()
     columns = by_label(columns, names, "columns")

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.arrays import USE_FLOAT64, as_parameters, floating_type, known, require
-from jaxreg._inputs.data import Data, Labels, as_given
+from jaxreg._inputs.data import Data, Labels, as_given, check_width
 from jaxreg._inputs.names import order_of, positions
 from jaxreg._jax.devices import fold, from_all
 from jaxreg._jax.records import record, replace, shared, show, static
@@ -38,6 +38,7 @@ class Moments(Named):
     _count: Double = shared()
     _log_weights: Double = shared()
     _sums: Sums
+    _rows: Rows | None  # a wide fit keeps them, in place of the sums' `xx`
     _dtype: str = static()  # that it was made in, since JAX may round the leaves later
     _names: tuple[str, ...] | None = static()
     _responses: tuple[str, ...] | None = static()
@@ -51,7 +52,7 @@ class Moments(Named):
         )
         x, y = (Columns.of(mean, mean.high + 1, mean.high, nothing) for mean in (vector, one))
         sums = Sums.of(nothing, x, matrix, y, vector, one)
-        return jax.device_put(Moments(nothing, nothing, sums, dtype.name, None, None))
+        return jax.device_put(Moments(nothing, nothing, sums, None, dtype.name, None, None))
 
     @property
     def count(self) -> Float[Array, ""]:
@@ -66,12 +67,12 @@ class Moments(Named):
     @property
     def covariance(self) -> Float[Array, "p+1 p+1"]:
         """The weighted mean of centred products, times `n / (n - 1)`."""
-        return _describe(self)[0]
+        return _describe(in_full(self))[0]
 
     @property
     def correlation(self) -> Float[Array, "p+1 p+1"]:
         """NaN in the row and column of a constant."""
-        return _describe(self)[1]
+        return _describe(in_full(self))[1]
 
     @property
     def _batch(self) -> tuple[int, ...]:
@@ -120,7 +121,7 @@ def merge(first: Moments, *others: Moments) -> Moments:
     3.0 [2. 5.]
     """
     example = "merge(moments(X1, y1), moments(X2, y2))"
-    pieces = [as_moments(piece, example) for piece in (first, *others)]
+    pieces = [in_full(as_moments(piece, example)) for piece in (first, *others)]
     kinds = {(piece._p, piece._dtype) for piece in pieces}
     if len(kinds) > 1:
         found = " and ".join(f"{p} in {dtype}" for p, dtype in sorted(kinds))
@@ -145,7 +146,7 @@ def discount(moments: Moments, factor: ArrayLike) -> Moments:
         raise ValueError("factor must be one number, as in discount(moments, 0.99).")
     valid = (known(kept) >= 0) & (known(kept) <= 1)
     require(valid, "factor must lie from 0 to 1, as in discount(moments, 0.99).", factor=factor)
-    moments = as_moments(moments, "discount(moments(X, y), 0.99)")
+    moments = in_full(as_moments(moments, "discount(moments(X, y), 0.99)"))
     return _discount(moments, kept)._labelled(moments._labels)
 
 
@@ -160,13 +161,30 @@ def as_moments(value: Any, example: str) -> Moments:
     return value
 
 
+def in_full(moments: Moments) -> Moments:
+    """With the `p × p` products, which a wide fit leaves until they are asked for."""
+    if moments._rows is None:
+        return moments
+    check_width(moments._p)
+    return _from_own_rows(moments)._labelled(moments._labels)
+
+
+@compiled
+def _from_own_rows(batch: Moments) -> Moments:
+    def reduced(one: Moments) -> Moments:
+        assert one._rows
+        return reduce_rows(one._rows, True, ~one._sums.is_absent)[0]
+
+    return stored_once(each_member(reduced, batch._batch, batch), batch)
+
+
 def reduce_rows(
     rows: Rows, intercept: bool, columns: Any = None, only: Method | None = None
 ) -> tuple[Moments, Solution]:
     """The moments of one response, and the least-squares solution that vouched for them."""
     count, log_weights = tally(rows)
     solution = solve(posed(rows, count, intercept, columns, only))
-    return Moments(count, log_weights, solution.sums, rows.X.dtype.name, None, None), solution
+    return Moments(count, log_weights, solution.sums, None, rows.X.dtype.name, None, None), solution
 
 
 @functools.partial(jax.jit, static_argnums=1)

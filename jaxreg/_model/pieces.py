@@ -18,7 +18,7 @@ from jaxreg._least_squares.accuracy import BLOCK_ROWS
 from jaxreg._least_squares.status import Status
 from jaxreg._least_squares.tuning import CPU
 from jaxreg._model.diagnosis import FitError, explain_rows
-from jaxreg._model.fit import REFERENCE, fit_data, posterior
+from jaxreg._model.fit import REFERENCE, fit_through_moments, posterior
 from jaxreg._model.moments import Moments, merge, moments_of
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
@@ -61,7 +61,7 @@ def fit_each(
         labels = Labels(given.labels.predictors)
     order = np.argsort([-len(data.X) for data in sets], kind="stable")
     prior = prior._matched(labels.predictors, intercept)
-    fit_batch = jax.vmap(lambda data: fit_data(data, prior, intercept))
+    fit_batch = jax.vmap(lambda data: fit_through_moments(data, prior, intercept))
     batches = [fit_batch(_stacked(group)) for group in _groups([sets[i] for i in order])]
     place = np.argsort(order)
     posts = jax.tree.map(lambda *leaves: np.concatenate(leaves)[place], *batches)

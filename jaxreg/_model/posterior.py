@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._arithmetic.low_rank import LowRank
+from jaxreg._arithmetic.reductions import matmul
+from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT, as_point, squared_distance
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._distributions.univariate import as_tail, evaluate
-from jaxreg._inputs.arrays import as_parameters, same_rank
-from jaxreg._inputs.data import Labels
+from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
+from jaxreg._inputs.data import MAX_PREDICTORS, Labels
 from jaxreg._inputs.digits import Digits
 from jaxreg._inputs.names import coefficient_names
 from jaxreg._jax.records import is_concrete, record, replace, shared, show, static
@@ -24,7 +27,9 @@ from jaxreg._least_squares.solve import solve
 from jaxreg._least_squares.status import Status
 from jaxreg._least_squares.sums import Sums
 from jaxreg._model.batch import Named, batched, compiled, member
+from jaxreg._model.conjugate import Penalising
 from jaxreg._model.moments import Moments, as_moments
+from jaxreg._model.penalty import Penalty
 from jaxreg._model.priors import Prior, Reference
 from jaxreg._model.reduction import posed
 
@@ -102,25 +107,24 @@ class Posterior(Named):
     @property
     def phi(self) -> Gamma:
         """The error precision: `Gamma(df / 2, RSS / 2)`."""
-        return Gamma._of(**_gamma_parameters(self._df, self.s))
+        return Gamma._of(**_gamma_parameters(self._df_of_sigma, self.s))
 
     @property
     def sigma2(self) -> InverseGamma:
         """The error variance."""
-        return InverseGamma._of(**_gamma_parameters(self._df, self.s))
+        return InverseGamma._of(**_gamma_parameters(self._df_of_sigma, self.s))
 
     @property
     def sigma(self) -> RootInverseGamma:
         """The error's standard deviation."""
         return RootInverseGamma._of(
-            concentration=jnp.broadcast_to(self._df / 2, self._batch), scale=self.s
+            concentration=jnp.broadcast_to(self._df_of_sigma / 2, self._batch), scale=self.s
         )
 
     def log_prob(self, beta: ArrayLike, phi: ArrayLike) -> Float[Array, "..."]:
         """The joint log density. `beta` is `(..., k)`; leading axes broadcast as in draws."""
-        return _log_prob(
-            self, as_point(beta, n_coefficients(self), "beta"), *as_parameters(phi=phi)
-        )
+        point = as_point(beta, n_coefficients(self), "beta")
+        return _log_prob(self, self.phi, point, *as_parameters(phi=phi))
 
     def __len__(self) -> int:
         if not self._batch:
@@ -136,6 +140,14 @@ class Posterior(Named):
 
     def __repr__(self) -> str:
         return show(self, "coef", "se", "s", "df", "_status_")
+
+    @property
+    def _df_of_sigma(self) -> Array:
+        if not isinstance(self.prior, Penalising):
+            return self._df
+        message = "Under a prior with df=inf, σ is known and has no distribution. It is post.s."
+        require(np.ndim(self._df) > 0 or known(self._df) < np.inf, message)
+        return jnp.where(self._df < jnp.inf, self._df, jnp.nan)
 
     @property
     def _status_(self) -> str:
@@ -199,7 +211,18 @@ def n_coefficients(post: Posterior) -> int:
 
 
 def n_slopes_in(post: Posterior) -> Array | int:
+    """Less any that the prior holds at 0."""
+    if isinstance(post.prior, Penalising):
+        is_free = (post.se != 0) | (post.coef != 0)
+        return is_free[..., post.intercept :].sum(-1, post.s.dtype)
     return post._p if post._columns is None else post._columns.sum(-1, post.s.dtype)
+
+
+def penalty_of(post: Posterior) -> Penalty | None:
+    """Of one fit, if its prior is a normal one."""
+    if not isinstance(post.prior, Penalising):
+        return None
+    return post.prior._penalty(post._p, post.intercept, post._columns, post.s.dtype)
 
 
 def labels_of(post: Posterior) -> Labels:
@@ -283,13 +306,19 @@ def as_scalar_level(level: ArrayLike) -> Any:
     return level
 
 
-def unit_factor(post: Posterior) -> Float[Array, "k k"]:
-    """The upper triangular `F` with `V = F F'`."""
-    factor = post._factor
+def unit_factor(post: Posterior) -> Any:
+    """`F` with `V = F F'`: upper triangular, or for a wide fit a `LowRank`."""
+    factor, slopes = post._factor, post._factor.inverse.T
     if not post.intercept:
-        return factor.inverse.T
-    first = jnp.append(jnp.sqrt(factor.level_variance), factor.origin)
-    return jnp.concatenate([first[None], jnp.pad(factor.inverse.T, ((0, 0), (1, 0)))])
+        return slopes
+    first = jnp.append(root_or_zero(factor.level_variance), factor.origin)
+    if not isinstance(slopes, LowRank):
+        return jnp.concatenate([first[None], jnp.pad(slopes, ((0, 0), (1, 0)))])
+    return LowRank(
+        jnp.pad(slopes.diagonal, (1, 0)),
+        jnp.pad(slopes.left, (1, 0)).at[0, 0].set(1),
+        jnp.concatenate([first[None], jnp.pad(slopes.right, ((0, 0), (1, 0)))]),
+    )
 
 
 def _marginals(df: Array, coef: Array, se: Array) -> StudentT:
@@ -318,7 +347,15 @@ def _interval(df: Array, coef: Array, se: Array, tail: Array) -> tuple[Array, Ar
 
 @batched
 def _beta(post: Posterior) -> MultivariateT:
-    return MultivariateT._of(post._df, post.coef, post.s * unit_factor(post))
+    factor = unit_factor(post)
+    if isinstance(factor, LowRank):
+        if post._p > MAX_PREDICTORS:
+            raise ValueError(
+                f"post.beta would hold a matrix of {post._p:,} rows, past the limit of "
+                f"{MAX_PREDICTORS:,}. jaxreg.sample, jaxreg.contrast and post.interval need none."
+            )
+        factor = jnp.diag(factor.diagonal) + matmul(factor.left, factor.right)
+    return MultivariateT._of(post._df, post.coef, post.s * factor)
 
 
 @jax.jit
@@ -327,7 +364,7 @@ def _gamma_parameters(df: Array, s: Array) -> dict[str, Array]:
 
 
 @compiled
-def _log_prob(post: Posterior, beta: Array, phi: Array) -> Array:
+def _log_prob(post: Posterior, of_phi: Gamma, beta: Array, phi: Array) -> Array:
     """`p(ϕ) p(β | ϕ)`, where the second is normal."""
     square, volume, k, valid = squared_distance(post.beta, beta)
     square, volume, k, valid, phi, s = same_rank(
@@ -336,5 +373,5 @@ def _log_prob(post: Posterior, beta: Array, phi: Array) -> Array:
     inside = (phi > 0) & (phi < jnp.inf)
     relative = jnp.where(valid & inside, phi * jnp.where(valid, s, 1) ** 2, 1)
     normal = k / 2 * jnp.log(relative / (2 * np.pi)) - volume - relative * square / 2
-    joint = jnp.where(inside | jnp.isnan(phi), post.phi.log_prob(phi) + normal, -jnp.inf)
+    joint = jnp.where(inside | jnp.isnan(phi), of_phi.log_prob(phi) + normal, -jnp.inf)
     return jnp.where(valid, joint, jnp.nan)

@@ -1,5 +1,6 @@
 """The same model in NumPyro: as a check on the closed form, and as a block of larger models."""
 
+from jaxreg.mcmc._arviz import collapsed_to_arviz
 from jaxreg.mcmc._collapsed import collapsed, collapsed_posteriors
 from jaxreg.mcmc._compare import Report, compare
 from jaxreg.mcmc._convert import to_arviz, to_numpyro
@@ -10,6 +11,7 @@ __all__ = [
     "Report",
     "collapsed",
     "collapsed_posteriors",
+    "collapsed_to_arviz",
     "compare",
     "cross_check",
     "model",

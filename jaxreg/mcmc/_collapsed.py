@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,12 @@ from numpyro import handlers
 
 from jaxreg._inference.evidence import evidence_error
 from jaxreg._inputs.arrays import USE_FLOAT64, known
-from jaxreg._inputs.data import as_given
+from jaxreg._inputs.data import Data, as_given
 from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.accuracy import EVIDENCE_ROWS
 from jaxreg._least_squares.status import Status
+from jaxreg._model.conjugate import is_diagonal
 from jaxreg._model.diagnosis import FitError
 from jaxreg._model.fit import fit_data
 from jaxreg._model.posterior import Posterior
@@ -27,8 +29,19 @@ from jaxreg._model.priors import Prior, as_prior
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
 
+T = TypeVar("T")
 
 MOST_NOISE = 1.0  # in the log density, by a cautious estimate
+
+
+class Block(numpyro.distributions.Unit):
+    """A factor that carries its fit and its rows. As leaves, they pass through NumPyro's `scan`."""
+
+    pytree_data_fields = ("posterior", "rows")
+
+    def __init__(self, density: Array, posterior: Posterior, rows: Data):
+        self.posterior, self.rows = posterior, rows
+        super().__init__(density)
 
 
 def collapsed(
@@ -41,23 +54,30 @@ def collapsed(
     weights: ArrayLike | None = None,
     mask: ArrayLike | None = None,
 ) -> Posterior:
-    """Add `log p(y)` to a NumPyro model, where `X`, `y` or `weights` depend on its parameters.
+    """Add `log p(y)` to a NumPyro model whose parameters act on the prior or on the data.
 
-    Use `Reference()` only if the parameters act on the response or on the error covariance. If one
-    changes a column of `X`, use `GPrior` or `Conjugate`. A transformed response needs its own
-    Jacobian. Where the block fails, the density is `-inf`. It covers all its rows, so it goes
-    outside any `plate` or `mask` over them.
+    The other arguments are those of `fit`. Where only the prior varies, the rows are summed once
+    and a step's cost does not depend on their number. If a parameter changes a column of `X`, that
+    column needs a prior that is not flat. A transformed response needs its own Jacobian. Where the
+    block fails, the density is `-inf`. It covers all its rows, so it goes outside any `plate` or
+    `mask` over them.
 
     Raises:
         FitError: if float32 is too coarse to sample: beyond 250,000 rows, or at a concrete point.
     """
     if not isinstance(name, str):
         raise TypeError('The site\'s name comes first: collapsed("y", X, y, prior=...).')
-    given, intercept = as_given(X, y, weights, mask), as_flag(intercept, "intercept")
+    if y is None:
+        raise TypeError(
+            f"The block {name!r} needs y, since its coefficients are integrated out given the data. "
+            "For new rows, pass the result of collapsed_posteriors to jaxreg.predict."
+        )
+    given = as_given(X, y, weights, mask, may_be_wide=is_diagonal(as_prior(prior)))
+    intercept = as_flag(intercept, "intercept")
     if given.dtype == np.float32 and len(given.rows.X) > EVIDENCE_ROWS:
         raise _too_coarse(f"the log density of more than {EVIDENCE_ROWS:,} rows")
     data = given.rounded(shift=intercept)
-    prior = as_prior(prior)._matched(given.labels.predictors, intercept)
+    prior = prior._matched(given.labels.predictors, intercept)
     post = fit_data(data, prior, intercept)._labelled(given.labels)
     density = post.log_marginal
     if data.digits:
@@ -67,8 +87,9 @@ def collapsed(
         if not is_traced(is_coarse) and is_coarse.all():
             raise _too_coarse("the log density of these data")
         density = jnp.where(is_noisy, -jnp.inf, density)
-    with handlers.trace() as sites, handlers.infer_config(config_fn=lambda site: {"jaxreg": post}):
-        numpyro.factor(name, density)
+    block = Block(density, post, given.rows)
+    with handlers.trace() as sites:
+        numpyro.sample(name, block, obs=block.sample(None), infer={"is_auxiliary": True})
     _check_counted_once(name, sites[name], density.shape)
     return post
 
@@ -92,32 +113,74 @@ def _check_counted_once(name: str, site: dict[str, Any], shape: tuple[int, ...])
 
 
 def collapsed_posteriors(
-    model: Callable[..., Any], samples: Mapping[str, Array], *args: Any, **kwargs: Any
+    model: Callable[..., Any], samples: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> dict[str, Posterior]:
     """For each `collapsed` site, a batch that holds the block's posterior at each outer draw.
 
-    `samples` is `mcmc.get_samples()`, and the other arguments go to the model. `jaxreg.sample` of
-    the batch completes the draws, and `jaxreg.predict` gives a prediction for each.
+    `jaxreg.sample` of the batch completes the draws, and `jaxreg.predict` gives a prediction for
+    each. A site inside NumPyro's `scan` has the steps as a second axis.
+
+    Args:
+        samples: `mcmc.get_samples()`. It must also hold the value of any `numpyro.param`, as in
+            `draws | svi_result.params`. With such values alone, each site gives one posterior.
+        args, kwargs: go to the model.
     """
+    return at_each_draw(lambda block, _: block.posterior, model, samples, args, kwargs)
 
-    def blocks(draw: Mapping[str, Array]) -> dict[str, Posterior]:
-        def value_of(site: dict[str, Any]) -> Array | None:
-            name = site["name"]
-            if site["type"] == "sample" and not site["is_observed"]:
-                if name not in draw or draw[name].shape != site["fn"].shape():
-                    raise ValueError(
-                        f"samples[{name!r}] must hold the draws of that site, along one leading "
-                        "axis. Pass mcmc.get_samples(), not grouped by chain."
-                    )
-                return draw[name]
-            return draw.get(name) if site["type"] == "param" else None
 
-        trace = handlers.trace(handlers.substitute(model, substitute_fn=value_of)).get_trace(
-            *args, **kwargs
-        )
-        found = {name: site.get("infer", {}).get("jaxreg") for name, site in trace.items()}
-        if all(post is None for post in found.values()):
+def at_each_draw(
+    function: Callable[[Block, Any], T],
+    model: Callable[..., Any],
+    samples: Mapping[str, Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    beside: Any = None,
+) -> dict[str, T]:
+    """`function` of each site's block, and of that draw's entry in what is `beside` the samples."""
+    samples, constants = jax.tree.map(jnp.asarray, dict(samples)), {}
+
+    def value_of(draw: Callable[[str], Any], site: dict[str, Any]) -> Any:
+        name, is_latent = site["name"], site["type"] == "sample" and not site["is_observed"]
+        if site["type"] == "param":
+            if name not in samples:
+                raise ValueError(
+                    f"samples lacks the parameter {name!r}. Pass draws | svi_result.params."
+                )
+            start = site["args"][0]
+            if callable(start) or _shapes(samples[name]) == _shapes(start):
+                return constants.setdefault(name, samples[name])
+            return draw(name)
+        is_scanned = is_latent and "_scan_current_index" in site["infer"]
+        if is_latent and (
+            name not in samples or samples[name].shape[1 + is_scanned :] != site["fn"].shape()
+        ):
+            raise ValueError(
+                f"samples[{name!r}] must hold the draws of that site, along one leading axis. Pass "
+                "mcmc.get_samples(), not grouped by chain, or a guide's sample_posterior()."
+            )
+        return draw(name) if is_latent else None
+
+    def blocks(draw: Callable[[str], Any]) -> dict[str, Block]:
+        substituted = handlers.substitute(model, substitute_fn=functools.partial(value_of, draw))
+        trace = handlers.trace(substituted).get_trace(*args, **kwargs)
+        found = {name: _innermost(site.get("fn")) for name, site in trace.items()}
+        if not (found := {name: law for name, law in found.items() if isinstance(law, Block)}):
             raise ValueError("The model has no jaxreg.mcmc.collapsed site.")
-        return {name: post for name, post in found.items() if post is not None}
+        return found
 
-    return jax.lax.map(blocks, jax.tree.map(jnp.asarray, dict(samples)), batch_size=50)
+    def of_draw(both: tuple[dict[str, Any], Any]) -> dict[str, T]:
+        return {name: function(block, both[1]) for name, block in blocks(both[0].get).items()}
+
+    # Only a run of the model tells its parameters from its draws.
+    jax.eval_shape(lambda: blocks(lambda name: jax.tree.map(lambda a: a[0], samples[name])) and 0)
+    drawn = {name: value for name, value in samples.items() if name not in constants}
+    return jax.lax.map(of_draw, (drawn, beside), batch_size=50) if drawn else of_draw(({}, beside))
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _innermost(law: Any) -> Any:
+    """Plates and masks wrap a site's distribution."""
+    return _innermost(law.base_dist) if hasattr(law, "base_dist") else law

@@ -13,6 +13,7 @@ from numpyro.infer import MCMC
 from scipy import special, stats
 from scipy.linalg import solve_triangular
 
+from jaxreg._arithmetic.low_rank import LowRank
 from jaxreg._distributions.gamma import Gamma
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
@@ -125,6 +126,12 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
     values, quantiles, slack = _quantities(post, chains["beta"], chains["phi"])
     sampled = np.quantile(values, LEVELS, axis=(0, 1)).T
     r_hat, ess = _mixing(values)
+    z = _discrepancy(values, quantiles, slack)
+    # What the prior fixes has no shares to compare and no mixing to judge. It must be its value.
+    is_fixed = np.concatenate([np.asarray(post.se) == 0, [post.df == np.inf], [False] * len(JOINT)])
+    is_off = (np.abs(values - quantiles[:, 2]) > 16 * slack).any((0, 1))
+    z[is_fixed] = np.where(is_off, np.inf, 0)[is_fixed, None]
+    r_hat[is_fixed], ess[is_fixed] = 1, chains["phi"].size
     extra = draws.get_extra_fields() if isinstance(draws, MCMC) else {}
     return Report(
         posterior=post,
@@ -132,7 +139,7 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
         quantities=[*labels, "phi", *JOINT],
         analytic=_statistics(quantiles),
         sampled=_statistics(sampled),
-        z=_discrepancy(values, quantiles, slack) * np.sqrt(ess),
+        z=z * np.sqrt(ess),
         ess=ess,
         r_hat=r_hat,
         divergences=int(np.sum(extra.get("diverging", 0))),
@@ -141,17 +148,27 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
 
 def _quantities(post: Posterior, beta: np.ndarray, phi: np.ndarray) -> tuple[np.ndarray, ...]:
     """Their draws, their analytic quantiles, and the rounding of those in the posterior's type."""
-    df, k = post.df, n_coefficients(post)
-    half_k: Any = k / 2
-    laws = StudentT(df), Gamma(df / 2, df / 2), F(k, df), Gamma(half_k, half_k)
-    levels: Any = LEVELS.tolist()  # a list follows the posterior's floating type
-    t, gamma, f, chi = (np.array(law.quantile(levels), dtype=np.float64) for law in laws)
     coef, se, s, factor = jax.tree.map(
         lambda leaf: np.asarray(leaf, float), (post.coef, post.se, post.s, factor_of(post))
     )
+    df, k, is_free = post.df, int(np.count_nonzero(se)), se[post.intercept :] > 0
+    half_k: Any = k / 2
+    levels: Any = LEVELS.tolist()  # a list follows the posterior's floating type
+
+    def quantiles_of(law: Any) -> np.ndarray:
+        return np.array(law.quantile(levels), dtype=np.float64)
+
+    t, chi = quantiles_of(StudentT(df)), quantiles_of(Gamma(half_k, half_k))
+    gamma, f = np.ones_like(chi), chi
+    if df < np.inf:
+        gamma, f = quantiles_of(Gamma(df / 2, df / 2)), quantiles_of(F(k, df))
+    inverse = factor.inverse
+    if isinstance(inverse, LowRank):
+        inverse = np.diag(inverse.diagonal) + inverse.left @ inverse.right
     slopes = beta[..., post.intercept :].reshape(phi.size, -1)
-    square = (solve_triangular(factor.inverse.T, (slopes - coef[post.intercept :]).T) ** 2).sum(0)
-    if post.intercept:
+    root, gaps = np.linalg.qr(inverse[:, is_free], mode="r"), slopes - coef[post.intercept :]
+    square = (solve_triangular(root, gaps[:, is_free].T, trans=1) ** 2).sum(0)
+    if factor.level_variance > 0:
         level = beta[..., 0].ravel() + slopes @ on_host(factor.centre)
         square += (level - on_host(factor.level)) ** 2 / factor.level_variance
     form = square.reshape(phi.shape) / k

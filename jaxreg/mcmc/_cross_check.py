@@ -62,6 +62,8 @@ def cross_check(
     post = fit_or_raise(given, as_prior(prior), as_flag(intercept, "intercept"))
     problem = pose(given.rows, post.prior, intercept, np)
     raise_unless_ok(post)
+    if not problem.design.shape[1]:
+        raise ValueError("The prior fixes every coefficient, so there are none to check.")
     labels = names_of(post, names)
     standard, to_original = _standardise(problem)
     standard = jax.tree.map(lambda leaf: jnp.asarray(leaf, post.s.dtype), standard)
@@ -82,8 +84,11 @@ def cross_check(
 
 def _standardise(problem: Problem) -> tuple[Problem, Callable[[Any, Any], dict[str, np.ndarray]]]:
     """The same problem after a linear change of `β` and of the scale of `y`, and the way back."""
-    design, y, weights, rows, targets, gamma = jax.tree.map(np.asarray, problem)
-    design = design * (weights != 0)[:, None]
+    design, y, weights, rows, targets, _, gamma, fixed = jax.tree.map(np.asarray, problem)
+    design, y = (
+        design * (weights != 0)[:, None],
+        (y - fixed.offset if fixed else y) * (weights != 0),
+    )
     root_weights = np.sqrt(weights)
     Q, R = np.linalg.qr(np.vstack([design * root_weights[:, None], rows]))
     basis = solve_triangular(R, np.eye(len(R)))
@@ -91,8 +96,10 @@ def _standardise(problem: Problem) -> tuple[Problem, Callable[[Any, Any], dict[s
     origin = basis @ (Q.T @ observed)
     y, targets = y - design @ origin, targets - rows @ origin
     df, s = gamma or (0, 0)
-    count = np.count_nonzero(weights) + len(rows) + df
-    scale = np.sqrt((weights @ y**2 + targets @ targets + df * s**2) / max(count - len(R), 1))
+    scale = s
+    if df is not None:
+        count = np.count_nonzero(weights) + rows.any(1).sum() + df
+        scale = np.sqrt((weights @ y**2 + targets @ targets + df * s**2) / max(count - len(R), 1))
     top = np.sqrt(weights.max(initial=0)) or 1
     standard = Problem(
         design @ basis * top,
@@ -100,19 +107,29 @@ def _standardise(problem: Problem) -> tuple[Problem, Callable[[Any, Any], dict[s
         weights / top**2,
         rows @ basis,
         targets / scale,
+        0.0,
         None if gamma is None else (gamma[0], gamma[1] / scale),
     )
 
     def to_original(beta: np.ndarray, phi: np.ndarray) -> dict[str, np.ndarray]:
-        return {"beta": origin + scale * beta @ basis.T, "phi": phi / scale**2}
+        beta = origin + scale * beta @ basis.T
+        if fixed:
+            beta = fixed.values + beta @ np.eye(len(fixed.values))[fixed.others]
+        return {"beta": beta, "phi": phi / scale**2}
 
     return standard, to_original
 
 
 def _parameters(problem: Problem, position: Array) -> dict[str, Array]:
     """`β` moves in units of σ, which straightens the funnel that few degrees of freedom make."""
+    if _is_sigma_known(problem):
+        return {"beta": position, "phi": jnp.ones((), position.dtype)}
     log_phi = position[0] * jax.lax.rsqrt(1 + (problem.weights != 0).sum(dtype=position.dtype) / 8)
     return {"beta": position[1:] * jnp.exp(-log_phi / 2), "phi": jnp.exp(log_phi)}
+
+
+def _is_sigma_known(problem: Problem) -> bool:
+    return problem.gamma is not None and problem.gamma[0] is None
 
 
 def _kernel(problem: Problem, key: Array, warmup: int) -> tuple[NUTS, Any]:
@@ -124,7 +141,8 @@ def _kernel(problem: Problem, key: Array, warmup: int) -> tuple[NUTS, Any]:
         return -log_density(sites, (problem,), {}, at)[0] - log_jacobian
 
     position_key, key = jax.random.split(key)
-    position = jax.random.uniform(position_key, (k + 1,), problem.design.dtype, -2, 2)
+    size = k + (not _is_sigma_known(problem))
+    position = jax.random.uniform(position_key, (size,), problem.design.dtype, -2, 2)
     kernel = NUTS(potential_fn=potential)
     return kernel, kernel.init(key, warmup, position, (), {})
 

@@ -55,6 +55,15 @@ def test_the_models_density_is_the_closed_form_plus_a_constant(prior):
         assert_allclose(gaps[0], post.log_marginal)
 
 
+def test_what_the_prior_fixes_is_a_deterministic_site():
+    prior = jaxreg.Conjugate(mean=[1, 2, 3], covariance=[4, 0, 1], df=np.inf, s=2)
+    at = {"free_beta": np.array([0.5, -1])}
+    density, trace = log_density(mcmc.model, (X, y), {"prior": prior}, at)
+    want = stats.norm.logpdf([0.5, -1], [1, 3], [4, 2]).sum()
+    assert_allclose(density, want + stats.norm.logpdf(y, design(X) @ [0.5, 2, -1], 2).sum())
+    assert_allclose([*trace["beta"]["value"], trace["phi"]["value"]], [0.5, 2, -1, 0.25])
+
+
 def test_the_model_predicts_and_gives_pointwise_likelihoods():
     draws = jaxreg.sample(KEY, jaxreg.fit(X, y), 4000)
     samples = {"beta": draws.beta, "phi": draws.phi}
@@ -79,8 +88,15 @@ def test_the_model_predicts_and_gives_pointwise_likelihoods():
         ((X, y), {"mask": np.arange(16) < 6}),
         ((X, y), {"prior": PRIORS[1]}),
         ((X[:, [0, 0]], y), {"prior": PRIORS[2]}),
+        ((X, y), {"prior": jaxreg.Ridge([0, 9.0])}),
+        ((X, y), {"prior": jaxreg.Conjugate(root=[[0, 3, -3], [1, 0, 0]], df=0)}),
+        ((X, y), {"prior": jaxreg.Conjugate(covariance=np.eye(3) / 9 + 0.1, df=4, s=2)}),
+        ((X, y), {"prior": jaxreg.Conjugate(mean=1, covariance=[np.inf, 0, 0.1], df=np.inf, s=2)}),
     ],
-    ids=["Longley", "stackloss", "weights", "3 df", "g-prior", "conjugate"],
+    ids=[
+        *["Longley", "stackloss", "weights", "3 df", "g-prior", "conjugate", "ridge", "root"],
+        *["covariance", "fixed and known"],
+    ],
 )
 def test_it_agrees(data, options):
     report = check(*data, **options)

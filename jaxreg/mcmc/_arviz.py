@@ -1,0 +1,90 @@
+"""Draws as ArviZ's, with the pointwise log-likelihood that its leave-one-out needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer import MCMC
+
+from jaxreg._inference.draws import sample
+from jaxreg._inference.influence import leave_one_out
+from jaxreg._inputs.arrays import USE_FLOAT64
+from jaxreg._inputs.data import Data
+from jaxreg._model.posterior import Posterior, names_of
+from jaxreg._optional import optional
+from jaxreg._report.table import listing
+from jaxreg.mcmc._collapsed import Block, at_each_draw
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, PRNGKeyArray
+
+
+def collapsed_to_arviz(key: PRNGKeyArray, sampler: MCMC, *args: Any, **kwargs: Any) -> Any:
+    """ArviZ's container for a finished run of a model with `collapsed` blocks.
+
+    Its posterior has the outer draws, and beside them a draw of `{site}_beta` and `{site}_sigma`
+    for each, so that `arviz.summary` pools them. Its log-likelihood has each row's density given
+    the other rows and the outer draw, which is what `arviz.loo` needs. Rows that are out are left
+    out. `arviz.from_numpyro` cannot do this: it takes a whole block for one observation.
+
+    Args:
+        sampler: a NumPyro `MCMC` that has been run.
+        args, kwargs: those that went to the model.
+    """
+    if not isinstance(sampler, MCMC) or getattr(sampler.sampler, "model", None) is None:
+        raise TypeError("Expected collapsed_to_arviz(key, mcmc, *model_arguments), after mcmc.run.")
+    outer, names = jax.device_get(sampler.get_samples(group_by_chain=True)), []
+    chains = next(iter(outer.values())).shape[:2]
+
+    def completed(block: Block, key: Array) -> tuple[Any, ...]:
+        post = block.posterior
+        names.append(names_of(post))
+        draws = sample(jax.random.fold_in(key, len(names)), post)
+        return np.int32(len(names) - 1), draws, *_pointwise(post, block.rows)
+
+    keys = jax.random.split(key, chains[0] * chains[1])
+    found = at_each_draw(
+        completed, sampler.sampler.model, sampler.get_samples(), args, kwargs, keys
+    )
+    found = jax.tree.map(
+        lambda leaf: np.reshape(leaf, chains + leaf.shape[1:]), jax.device_get(found)
+    )
+    scores, coords, dims = {}, {}, {}
+    for site, (which, draws, pointwise, counts) in found.items():
+        outer |= {f"{site}_beta": draws.beta, f"{site}_sigma": draws.sigma}
+        members = [f"{site}_member_{axis}" for axis in range(draws.sigma.ndim - 2)]
+        dims |= {f"{site}_beta": [*members, f"{site}_term"], f"{site}_sigma": members}
+        rows = np.flatnonzero(counts.any((0, 1)))
+        scores[site], dims[site] = pointwise.reshape(*chains, -1)[..., rows], [f"{site}_row"]
+        coords |= {f"{site}_term": names[which[0, 0]], f"{site}_row": rows}
+        if (lacking := np.isnan(scores[site]).any((0, 1))).any():
+            raise ValueError(
+                f"In the block {site!r}, {listing(rows[lacking].tolist(), 'row')} cannot be predicted "
+                "from the others: a flat coefficient rests on it alone, or the floating type is too "
+                f"coarse. Give that coefficient a precision. If float32 is the cause: {USE_FLOAT64}"
+            )
+    statistics = jax.device_get(sampler.get_extra_fields(group_by_chain=True))
+    groups = {"posterior": outer, "log_likelihood": scores}
+    if "diverging" in statistics:
+        groups["sample_stats"] = {"diverging": statistics["diverging"]}
+    return container(groups, coords, dims)
+
+
+def container(groups: dict[str, Any], coords: dict[str, Any], dims: dict[str, Any]) -> Any:
+    arviz = optional("arviz", "arviz")
+    if arviz.__version__.startswith("0."):  # the last series that runs on Python 3.11
+        return arviz.from_dict(**groups, coords=coords, dims=dims)
+    return arviz.from_dict(groups, coords=coords, dims=dims)
+
+
+def _pointwise(post: Posterior, rows: Data) -> tuple[Array, Array]:
+    """Each row's log density given the others, and whether the row counts."""
+    if rows.X.ndim > 2:  # stacked by NumPyro's scan
+        return jax.vmap(_pointwise)(post, rows)
+    X, y, weights, mask = rows[:4]
+    scores = leave_one_out(post, X, y, weights=weights, mask=mask).log_prob(y.T)
+    given = rows.row_weights()
+    return scores, jnp.broadcast_to(True if given is None else given.T != 0, scores.shape)
