@@ -55,7 +55,7 @@ def delete(
     e = jnp.where(counts, residual, 0) * (root_weight / (s * jnp.sqrt(df)))
     if isinstance(factor, WideFactor):  # it nearly interpolates, so these would cancel
         slack, e, adds_up = _kept_by_fit(factor, y, jnp.where(counts, root_weight, 0))
-        e, error = e / (s * jnp.sqrt(df)), jnp.finfo(s.dtype).eps
+        e, error = e / (s * jnp.sqrt(df)), jnp.full_like(s, jnp.finfo(s.dtype).eps)
         slack = jnp.where(slack > (100 * error) ** 2, slack, 0)
         least_left = 100 * error
     else:

@@ -165,7 +165,7 @@ def _all_subsets(
         chosen = prior or unchecked(GPrior, g=jnp.maximum(moments.count, 1))
         smallest = update(moments._select(kept), chosen, intercept)[0]
         largest = update(moments, chosen, intercept, solution=solution)[0]
-        g = chosen._for_model(0, smallest.s.dtype)[0].g
+        g = chosen._checked(smallest.s.dtype)[0]
         is_blurred = largest.status == Status.IMPRECISE
         if data.digits:
             sharp = accuracy.each_column_is_sharp(

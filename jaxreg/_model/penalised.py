@@ -166,7 +166,7 @@ def _scales(sums: Sums, penalty: Penalty, slopes: slice, offset_weight: Array) -
 def _y_unit(
     sums: Sums, penalty: Penalty, scales: Scales, intercept: bool, of_prior: Array
 ) -> Array:
-    """One in which the data, their misfit to the prior's mean and the prior's `s` can be squared."""
+    """One in which the data, their misfit to the prior's mean and its `s` can be squared."""
     x, y, root_weight = sums.x, sums.y, jnp.sqrt(sums.weight.high)
     size = y.unit * jnp.sqrt(y.square if intercept else y.about_zero(sums.weight))
     if not penalty.has_flat_intercept:
@@ -239,7 +239,7 @@ def _as_rows(penalty: Penalty, intercept: bool) -> Sums:
     level = zero_unless(weight.high > 0, level)
     # Their rounding is judged by the prior itself.
     x, y = (
-        replace(Columns.of(*own, weight), magnitude=jnp.zeros_like(own[1]))
-        for own in ((centre, unit, diagonal(xx.high)), (level, y_unit, yy.high))
+        replace(Columns.of(at, own, square, weight), magnitude=jnp.zeros_like(own))
+        for at, own, square in ((centre, unit, diagonal(xx.high)), (level, y_unit, yy.high))
     )
     return Sums.of(weight, x, xx, y, xy, yy)

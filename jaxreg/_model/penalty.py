@@ -94,7 +94,7 @@ class Penalty(NamedTuple):
         return choose(of_prior < 0.5, rest, Double.of(of_data)), of_prior, spread / whole
 
     def variance(self, rss: Array, n: Array, unit: Array) -> tuple[Array, Array]:
-        """The posterior's `df` and `s²`, from a penalised `rss` on `n` df. Both squares are in `unit`."""
+        """The posterior's `df` and `s²`, from a penalised `rss` on `n` df, both in `unit`."""
         if self.scale is None:
             return n, rss / jnp.where(n > 0, n, 1)
         df, s = self.scale

@@ -62,7 +62,7 @@ def most_flat(n: int) -> int:
 
 
 def wide(rows: Rows, penalty: Penalty, intercept: bool) -> Penalised:
-    (n, p), slopes = rows.X.shape, slice(int(intercept), None)
+    n, slopes = len(rows.X), slice(int(intercept), None)
     is_in = penalty.is_in[slopes]
     X, y, roots, flags = _finite(rows, is_in)
     weight = total(roots**2)
@@ -190,7 +190,7 @@ def _log_root_near(
 
 
 def _finite(rows: Rows, is_in: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
-    """With zeros for what is out or not finite, the roots of the weights, and the flags of `Sums`."""
+    """With zeros for what is out or not finite; the weights' roots; and the flags of `Sums`."""
     X, y, dtype = jnp.where(is_in[None], rows.X, 0), rows.y, rows.X.dtype
     weights = jnp.ones(len(X), dtype) if rows.weights is None else rows.weights.astype(dtype)
     counts = weights != 0

@@ -52,7 +52,9 @@ def collapsed_to_arviz(key: PRNGKeyArray, sampler: MCMC, *args: Any, **kwargs: A
     found = jax.tree.map(
         lambda leaf: np.reshape(leaf, chains + leaf.shape[1:]), jax.device_get(found)
     )
-    scores, coords, dims = {}, {}, {}
+    scores: dict[str, Any] = {}
+    coords: dict[str, Any] = {}
+    dims: dict[str, list[str]] = {}
     for site, (which, draws, pointwise, counts) in found.items():
         outer |= {f"{site}_beta": draws.beta, f"{site}_sigma": draws.sigma}
         members = [f"{site}_member_{axis}" for axis in range(draws.sigma.ndim - 2)]
@@ -62,9 +64,9 @@ def collapsed_to_arviz(key: PRNGKeyArray, sampler: MCMC, *args: Any, **kwargs: A
         coords |= {f"{site}_term": names[which[0, 0]], f"{site}_row": rows}
         if (lacking := np.isnan(scores[site]).any((0, 1))).any():
             raise ValueError(
-                f"In the block {site!r}, {listing(rows[lacking].tolist(), 'row')} cannot be predicted "
-                "from the others: a flat coefficient rests on it alone, or the floating type is too "
-                f"coarse. Give that coefficient a precision. If float32 is the cause: {USE_FLOAT64}"
+                f"In the block {site!r}, {listing(rows[lacking].tolist(), 'row')} cannot be "
+                "predicted from the others. If a flat coefficient rests on one row, give it a "
+                f"precision. If float32 is the cause: {USE_FLOAT64}"
             )
     statistics = jax.device_get(sampler.get_extra_fields(group_by_chain=True))
     groups = {"posterior": outer, "log_likelihood": scores}

@@ -69,7 +69,7 @@ def collapsed(
         raise TypeError('The site\'s name comes first: collapsed("y", X, y, prior=...).')
     if y is None:
         raise TypeError(
-            f"The block {name!r} needs y, since its coefficients are integrated out given the data. "
+            f"The block {name!r} needs y, since its coefficients are integrated out given it. "
             "For new rows, pass the result of collapsed_posteriors to jaxreg.predict."
         )
     given = as_given(X, y, weights, mask, may_be_wide=is_diagonal(as_prior(prior)))
@@ -137,7 +137,8 @@ def at_each_draw(
     beside: Any = None,
 ) -> dict[str, T]:
     """`function` of each site's block, and of that draw's entry in what is `beside` the samples."""
-    samples, constants = jax.tree.map(jnp.asarray, dict(samples)), {}
+    samples = jax.tree.map(jnp.asarray, dict(samples))
+    constants: dict[str, Any] = {}
 
     def value_of(draw: Callable[[str], Any], site: dict[str, Any]) -> Any:
         name, is_latent = site["name"], site["type"] == "sample" and not site["is_observed"]

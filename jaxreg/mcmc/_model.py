@@ -112,7 +112,7 @@ def pose(data: Data, prior: Prior, intercept: bool, xp: Any) -> Problem:
         with jax.ensure_compile_time_eval():  # what is fixed decides which sites there are
             full = jax.tree.map(known, prior._in_full(p, intercept))
         mean += xp.asarray(full.mean, dtype) + xp.asarray(full._mean_low, dtype)
-        rows, is_fixed = _as_rows(*full._form, len(mean), xp, dtype)
+        rows, is_fixed = _as_rows(full._form[0], full._form[1], len(mean), xp, dtype)
         gamma = None if full.s is None else _gamma(full.df, xp.asarray(full.s, dtype))
         if is_fixed.any():
             values, others = xp.where(is_fixed, mean, 0), np.flatnonzero(~is_fixed)
@@ -124,7 +124,7 @@ def pose(data: Data, prior: Prior, intercept: bool, xp: Any) -> Problem:
 
 
 def _as_rows(form: str, given: Any, k: int, xp: Any, dtype: Any) -> tuple[Any, np.ndarray]:
-    """A root of the precision, with zero rows where it is flat; and which coefficients are fixed."""
+    """A root of the precision, with zero rows where it is flat; and which entries are fixed."""
     is_fixed = np.zeros(k, bool)
     if form == "root":
         return xp.asarray(given, dtype), is_fixed

@@ -52,7 +52,7 @@ def test_arviz_gets_each_rows_density_given_the_others():
 
 
 def test_a_block_without_its_response_says_how_to_predict():
-    with pytest.raises(TypeError, match="jaxreg.predict"):
+    with pytest.raises(TypeError, match=r"jaxreg\.predict"):
         numpyro.handlers.seed(ridge, 0)(None)
 
 
@@ -82,7 +82,7 @@ def test_a_parameter_must_be_given_and_is_shared_by_the_draws():
         mcmc.collapsed("y", X, y, prior=jaxreg.Ridge(precision**power))
 
     want, draws = exact_penalised(X, y, 4 * np.eye(3)[1:]).coef, {"power": np.array([1.0, 2])}
-    with pytest.raises(ValueError, match="svi_result.params"):
+    with pytest.raises(ValueError, match=r"svi_result\.params"):
         mcmc.collapsed_posteriors(model, draws)
     assert_allclose(mcmc.collapsed_posteriors(model, draws | {"precision": 4.0})["y"].coef[1], want)
     assert_allclose(mcmc.collapsed_posteriors(model, {"precision": 4.0}, 2)["y"].coef, want)
