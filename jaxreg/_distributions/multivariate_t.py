@@ -23,7 +23,7 @@ from jaxreg._distributions.student_t import StudentT, with_variance
 from jaxreg._distributions.univariate import as_shape, as_tail, common_type
 from jaxreg._inputs.arrays import as_floats, as_parameters, known, require, same_rank
 from jaxreg._jax.records import record, unchecked
-from jaxreg._special import student, variance_ratio
+from jaxreg._special import student, variance_ratio, variates
 from jaxreg._special.gamma_draws import unit_gamma
 
 if TYPE_CHECKING:
@@ -182,11 +182,11 @@ def draw_with_mixing(t: MultivariateT, key: Array, shape: tuple[int, ...]) -> tu
     normal_key, gamma_key = jax.random.split(key)
     shape += t.df.shape
     k, r = t._factor.shape[-2:]
-    normal = jax.random.normal(normal_key, (*shape, r if t._own is None else k + r), loc.dtype)
+    normal = variates.normal(normal_key, (*shape, r if t._own is None else k + r), loc.dtype)
     steps = times(t._factor, normal[..., -r:])
     if t._own is not None:
         steps += jnp.broadcast_to(t._own, steps.shape) * normal[..., :k]
-    mixing = jnp.sqrt(unit_gamma(gamma_key, df / 2, shape))
+    mixing = unit_gamma(gamma_key, df / 2, shape).power(0.5)
     draws = loc + steps / mixing[..., None]
     return jnp.where(valid[..., None], draws, jnp.nan), jnp.where(valid, mixing, jnp.nan)
 

@@ -97,4 +97,4 @@ class F(ScaledF):
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         top, bottom = jax.random.split(key)
-        return unit_gamma(top, self.df1 / 2, shape) / unit_gamma(bottom, self.df2 / 2, shape)
+        return unit_gamma(top, self.df1 / 2, shape).over(unit_gamma(bottom, self.df2 / 2, shape))

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 
 from jaxreg._distributions.univariate import Univariate
 from jaxreg._jax.records import record
-from jaxreg._special import student
-from jaxreg._special.gamma_draws import unit_gamma
+from jaxreg._special import student, variates
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float
@@ -80,9 +78,7 @@ class StudentT(TFamily):
         return [self.df > 0, *super()._validity()]
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        normal_key, gamma_key = jax.random.split(key)
-        normal = jax.random.normal(normal_key, shape, self.df.dtype)
-        return self.loc + self.scale * normal / jnp.sqrt(unit_gamma(gamma_key, self.df / 2, shape))
+        return self.loc + self.scale * variates.student(key, self.df, shape)
 
 
 @record
@@ -106,7 +102,7 @@ class Normal(TFamily):
         return jnp.full((1,) * self.loc.ndim, jnp.inf, self.loc.dtype)
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self.loc + self.scale * jax.random.normal(key, shape, self.loc.dtype)
+        return self.loc + self.scale * variates.normal(key, shape, self.loc.dtype)
 
 
 def with_variance(squared_scale: Array, df: Array) -> Array:

@@ -15,6 +15,7 @@ from jaxreg._distributions.student_t import StudentT
 from jaxreg._distributions.univariate import as_shape
 from jaxreg._inference.projection import centred
 from jaxreg._jax.records import record
+from jaxreg._special import variates
 from jaxreg._special.gamma_draws import unit_gamma
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def _draw(law: Prediction, key: Array, shape: tuple[int, ...]) -> Array:
     valid, p = (law.scale >= 0) & (shared.s > 0)[..., None], shared.rows.shape[-1]
     gamma_key, beta_key, own_key = jax.random.split(key, 3)
     with jax.numpy_rank_promotion("allow"):
-        z = jax.random.normal(beta_key, (*whole[:-1], p + 1), dtype)
+        z = variates.normal(beta_key, (*whole[:-1], p + 1), dtype)
         slopes = times(shared.inverse.mT, z[..., 1:])
         level = lax.stop_gradient(shared.level_variance > 0)
         level = jnp.where(level, jnp.sqrt(jnp.where(level, shared.level_variance, 1)), 0)
@@ -79,9 +80,8 @@ def _draw(law: Prediction, key: Array, shape: tuple[int, ...]) -> Array:
         )
         if shared.weights is not None:
             weights = jnp.where(shared.weights > 0, shared.weights, 1).astype(dtype)
-            steps += jax.random.normal(own_key, whole, dtype) * lax.rsqrt(weights)
+            steps += variates.normal(own_key, whole, dtype) * lax.rsqrt(weights)
         half = lax.expand_dims(law.df[..., :1] / 2, range(len(shape)))
-        sigma = jnp.where(shared.s > 0, shared.s, 1)[..., None] * lax.rsqrt(
-            unit_gamma(gamma_key, half, (*whole[:-1], 1))
-        )
+        precision = unit_gamma(gamma_key, half, (*whole[:-1], 1))
+        sigma = jnp.where(shared.s > 0, shared.s, 1)[..., None] * precision.power(-0.5)
         return jnp.where(valid, jnp.where(valid, law.loc, 0) + sigma * steps, jnp.nan)
