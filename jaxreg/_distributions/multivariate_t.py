@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from jaxreg._arithmetic.triangular import (
     triangular_root,
     whiten,
 )
-from jaxreg._distributions.student_t import StudentT, with_variance
+from jaxreg._distributions.student_t import StudentT, status_like, with_variance
 from jaxreg._distributions.univariate import as_shape, as_tail, common_type
 from jaxreg._inputs.arrays import as_floats, as_parameters, known, require, same_rank
 from jaxreg._jax.records import record, unchecked
@@ -50,6 +51,7 @@ class MultivariateT:
     loc: Float[Array, "*batch k"]
     _factor: Float[Array, "*batch k r"]
     _own: Float[Array, "*batch k"] | None  # the diagonal of any further square block of `factor`
+    _status: Float[Array, " *batch"] = dataclasses.field(repr=False)  # see `status_like`
 
     def __init__(self, df: ArrayLike, loc: ArrayLike, scale_matrix: ArrayLike):
         nu, centre, scale = as_floats(df=df, loc=loc, scale_matrix=scale_matrix)
@@ -68,11 +70,21 @@ class MultivariateT:
             loc=jnp.broadcast_to(centre, batch + centre.shape[-1:]),
             _factor=jnp.broadcast_to(factor, batch + scale.shape[-2:]),
             _own=None,
+            _status=np.zeros(batch, np.float32),
         )
 
     @classmethod
-    def _of(cls, df: Array, loc: Array, factor: Array, own: Array | None = None) -> MultivariateT:
-        return unchecked(cls, df=df, loc=loc, _factor=factor, _own=own)
+    def _of(
+        cls,
+        df: Array,
+        loc: Array,
+        factor: Array,
+        own: Array | None = None,
+        status: Array | None = None,
+    ) -> MultivariateT:
+        return unchecked(
+            cls, df=df, loc=loc, _factor=factor, _own=own, _status=status_like(df, status)
+        )
 
     @property
     def factor(self) -> Float[Array, "*batch k r"]:
@@ -104,7 +116,8 @@ class MultivariateT:
         """Each coordinate on its own."""
         own = [] if self._own is None else [self._own[..., None]]
         scale = norm(jnp.concatenate([*own, self._factor], axis=-1))
-        return StudentT._of(df=self.df[..., None], loc=self.loc, scale=scale)
+        df, status = self.df[..., None], self._status[..., None]
+        return StudentT._of(df=df, loc=self.loc, scale=scale, status=status)
 
     def log_prob(self, x: ArrayLike) -> Float[Array, "..."]:
         """The log density. It is NaN if some coordinates are linear functions of the others.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import dataclasses
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._distributions.univariate import Univariate
-from jaxreg._jax.records import record
+from jaxreg._jax.records import record, replace, unchecked
 from jaxreg._special import student, variates
 
 if TYPE_CHECKING:
@@ -69,10 +71,19 @@ class StudentT(TFamily):
     df: Float[Array, "..."]
     loc: Float[Array, "..."]
     scale: Float[Array, "..."]
+    _status: Float[Array, "..."] = dataclasses.field(repr=False)  # see `status_like`
 
     def __init__(self, df: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0):
         rule = "a positive df, a finite loc and a positive, finite scale"
         self._initialise(rule, df=df, loc=loc, scale=scale)
+
+    @classmethod
+    def _of(cls, status: Array | None = None, **parameters: Any) -> Self:
+        law = super()._of(**parameters)
+        return replace(law, _status=status_like(law.df, status))
+
+    def _alone(self) -> StudentT:
+        return unchecked(StudentT, df=self.df, loc=self.loc, scale=self.scale, _status=None)
 
     def _validity(self) -> list[Array]:
         return [self.df > 0, *super()._validity()]
@@ -85,7 +96,11 @@ class StudentT(TFamily):
 class Normal(TFamily):
     """The normal distribution with mean `loc` and standard deviation `scale`.
 
-    Its draws are exact in the far tails, and quicker than those of `jax.random.normal`.
+    Its draws are quicker than those of `jax.random.normal`, and reach further into the tails.
+
+    Args:
+        loc: any finite number, or an array of them.
+        scale: positive. It broadcasts against `loc`.
 
     >>> print(f"{jaxreg.Normal(100, 15).sf(130):.4f}")
     0.0228
@@ -103,6 +118,16 @@ class Normal(TFamily):
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self.loc + self.scale * variates.normal(key, shape, self.loc.dtype)
+
+
+def status_like(df: Array, status: Array | None) -> Any:
+    """The `Status` of the fit behind a distribution, or 0 if there is none, shaped as its `df`.
+
+    It is a float, so that a distribution can still be the argument of `jax.grad`.
+    """
+    if status is None:
+        return np.zeros(df.shape, np.float32)
+    return jnp.broadcast_to(status, df.shape).astype(np.float32)
 
 
 def with_variance(squared_scale: Array, df: Array) -> Array:

@@ -86,8 +86,12 @@ class Univariate:
         return evaluate(self, "_interval", as_tail(level))
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "..."]:
-        """Independent draws, of shape `shape + self.shape`, differentiable in the parameters."""
-        return _draw(self, key, as_shape(shape))
+        """Independent draws, of shape `shape + self.shape`, differentiable in the parameters.
+
+        >>> jaxreg.Gamma([1, 2, 3], 1).sample(jax.random.key(0), 1000).shape
+        (1000, 3)
+        """
+        return _draw(self._alone(), key, as_shape(shape))
 
     def _alone(self) -> Univariate:
         """Without any leaves but its parameters."""

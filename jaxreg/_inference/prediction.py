@@ -13,6 +13,7 @@ from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.multivariate_t import MultivariateT
+from jaxreg._distributions.student_t import status_like
 from jaxreg._inference.predictive import Prediction, Shared
 from jaxreg._inference.projection import coordinates, locate
 from jaxreg._inputs.arrays import USE_FLOAT64, as_floats, known, require
@@ -21,6 +22,7 @@ from jaxreg._inputs.digits import Digits
 from jaxreg._inputs.frames import check_row_labels
 from jaxreg._jax.records import is_traced, unchecked
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
+from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.posterior import (
     Posterior,
@@ -96,6 +98,13 @@ def raise_if_blurred(is_blurred: Array | None) -> None:
         )
 
 
+def status_of_answer(post: Posterior, is_blurred: Array | None) -> Array:
+    """Why an answer derived from one fit is NaN, so that a study can tell."""
+    if is_blurred is None:
+        return post.status
+    return jnp.where(is_blurred, Status.IMPRECISE.value, post.status)
+
+
 def _new_rows(post: Posterior, X_new: Any, weights: Any) -> NewRows:
     check_row_labels(X_new=X_new, weights=weights)
     post = as_posterior(post)
@@ -118,7 +127,7 @@ def _new_rows(post: Posterior, X_new: Any, weights: Any) -> NewRows:
 
 
 def _prediction(post: Posterior, rows: NewRows) -> Prediction:
-    (df, loc, scale, centre), is_blurred = _predict(post, rows)
+    (df, loc, scale, status, centre), is_blurred = _predict(post, rows)
     raise_if_blurred(is_blurred)
     factor, batch = factor_of(post), (None,) * post.status.ndim
     X = rows.X[batch] if batch else rows.X
@@ -126,7 +135,7 @@ def _prediction(post: Posterior, rows: NewRows) -> Prediction:
     shared = Shared(
         X, weights, centre or factor.centre, factor.inverse, factor.level_variance, post.s
     )
-    return unchecked(Prediction, df=df, loc=loc, scale=scale, _shared=shared)
+    return unchecked(Prediction, df=df, loc=loc, scale=scale, _status=status, _shared=shared)
 
 
 def _rowwise(post: Posterior, rows: NewRows) -> tuple[Array, Array, Array, Array, Array | None]:
@@ -177,7 +186,8 @@ def _predict(post: Posterior, rows: NewRows) -> tuple[Any, Array | None]:
     loc, of_mean, own, valid, is_blurred = _rowwise(post, rows)
     loc, scale = nan_unless(valid, (loc, _safe_s(post) * root_or_zero(of_mean + own)))
     centre = rows.digits and factor_of(post, rows.digits).centre
-    return (df_of(post)[None], loc, scale, centre), is_blurred
+    df = df_of(post)[None]
+    return (df, loc, scale, status_like(df, status_of_answer(post, is_blurred)), centre), is_blurred
 
 
 @batched
@@ -187,6 +197,5 @@ def _predict_joint(post: Posterior, rows: NewRows) -> tuple[MultivariateT, Array
     level = jnp.broadcast_to(root_or_zero(factor.level_variance), loc.shape)
     shared = jnp.column_stack([level, coordinates(factor, rows.X.astype(s.dtype))])
     loc, own = nan_unless(valid, (loc, s * root_or_zero(own)))
-    return MultivariateT._of(
-        df_of(post), loc, nan_unless(valid[:, None], s * shared), own
-    ), is_blurred
+    shared, status = nan_unless(valid[:, None], s * shared), status_of_answer(post, is_blurred)
+    return MultivariateT._of(df_of(post), loc, shared, own, status), is_blurred

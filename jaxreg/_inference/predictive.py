@@ -55,9 +55,6 @@ class Prediction(RowwiseT):
 
     _shared: Shared
 
-    def _alone(self) -> StudentT:
-        return StudentT._of(df=self.df, loc=self.loc, scale=self.scale)
-
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... r"]:
         """Joint draws, of shape `shape + self.shape`. The rows of one share a `β` and a `σ`."""
         return _draw(self, key, as_shape(shape))

@@ -1,62 +1,127 @@
-"""The compiled program that generates, fits and tallies a block of replicates on every device."""
+"""The compiled program that generates, fits and tallies blocks of replicates on every device."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg._jax.records import is_traced
-from jaxreg._least_squares.tuning import CPU, GPU
+from jaxreg.simulation._conditions import Condition
+from jaxreg.simulation._plan import (
+    Plan,
+    budget_of,
+    compiler_options,
+    evened,
+    first_guess,
+    planned_memory,
+    threads_for,
+)
 from jaxreg.simulation._replicate import Outcome, Protocol
-from jaxreg.simulation._study import numeric
-from jaxreg.simulation._tally import Block, tally_block
+from jaxreg.simulation._tally import Sums, sums_of
+from jaxreg.simulation._tracing import traced
+
+
+class Part(NamedTuple):
+    """What one call gave, for consecutive replicates."""
+
+    sums: Sums  # with a first axis over the devices
+    status: np.ndarray  # by replicate and method
+    is_settled: np.ndarray
+    kept: Outcome | None
 
 
 class Program:
-    """For one condition, and for any other that differs from it only in its numbers."""
+    """For one condition, and for any other that differs from it only in its traced numbers."""
 
     def __init__(
         self,
         protocol: Protocol,
-        condition: dict[str, Any],
+        condition: Condition,
         replicates: int,
         keep: bool,
         block_size: int | None,
         devices: Sequence[Any],
     ):
-        self.replicates, self.devices = replicates, len(devices)
+        self.protocol, self.condition, self.replicates = protocol, condition, replicates
+        self.keep, self.block_size, self.devices = keep, block_size, tuple(devices)
+        self.identity, self.layout = traced(protocol, condition)
         self.key = np.asarray(jax.random.key_data(protocol.key))
-        key_kind = jax.random.key_impl(protocol.key)
+        self.budget = budget_of(devices)
 
-        def outcome(key: Any, numbers: dict[str, Any], index: jax.Array) -> Outcome:
-            keyed = dataclasses.replace(protocol, key=jax.random.wrap_key_data(key, impl=key_kind))
-            return keyed.outcome(index, condition | numbers)
+    @functools.cached_property
+    def compiled(self) -> tuple[Any, Plan]:
+        """With smaller blocks, if those of the first guess need too much memory."""
+        most, limit = first_guess(self.layout, self.budget), self.budget.limit
+        if self.block_size:
+            return self._compile(most._replace(size=self.block_size))
+        call, plan = self._compile(most)
+        while (memory := planned_memory(call)) > limit and plan.size > 1:
+            smaller = self._compile(Plan(max(1, plan.size * limit // 2 // memory), plan.turns))
+            if planned_memory(smaller[0]) > 0.75 * memory:  # it does not go to the replicates
+                break
+            call, plan = smaller
+        return call, plan
 
-        rows, self.k = _size(protocol, condition)
-        tuning = CPU if devices[0].platform == "cpu" else GPU
-        suited = max(1, 3 * tuning.chunk // 2 // (rows * (self.k + 1)))
-        self.size = min(block_size or suited, -(-replicates // self.devices))
+    def parts(self, condition: Condition, first: int = 0) -> Generator[Part, None, None]:
+        """In order, from the replicate `first` on."""
+        call, plan = self.compiled
+        stride, x64 = (
+            plan.size * plan.turns * len(self.devices),
+            jax.config.values["jax_enable_x64"],
+        )
+
+        def run(start: int) -> Part:
+            with jax.enable_x64(x64):  # each thread has its own settings
+                done = call(
+                    self.key, condition.numbers, np.uint32(start), np.uint32(self.replicates)
+                )
+            sums, *rest = jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0)), done)
+            return Part(sums, *jax.tree.map(lambda leaf: leaf[: self.replicates - start], rest))
+
+        starts = range(first, self.replicates, stride)
+        parts = _in_threads(run, starts, threads_for(call, self.budget))
+        for start, part in zip(starts, parts, strict=True):
+            if not part.is_settled.all():
+                parts.close()
+                yield from self._with_fallbacks.parts(condition, start)
+                return
+            yield part
+
+    @functools.cached_property
+    def _with_fallbacks(self) -> Program:
+        protocol = dataclasses.replace(self.protocol, one_pass=False)
+        options = self.replicates, self.keep, self.block_size, self.devices
+        return Program(protocol, self.condition, *options)
+
+    def _compile(self, most: Plan) -> tuple[Any, Plan]:
+        plan = evened(most, -(-self.replicates // len(self.devices)), self.budget.threads)
+        identity = self.identity, plan, self.keep, self.devices
+        return _compiled(_Source(identity, self.devices[0].platform, lambda: self._lower(plan))), plan
+
+    def _lower(self, plan: Plan) -> Any:
+        count = plan.size * plan.turns
 
         def on_device(key: Any, numbers: dict[str, Any], start: jax.Array, stop: jax.Array) -> Any:
-            first = start + jax.lax.axis_index("replicates").astype(jnp.uint32) * self.size
-            index = first + jax.lax.iota(jnp.uint32, self.size)
-            outcomes = jax.vmap(functools.partial(outcome, key, numbers))(index)
-            self.layout = jax.tree.map(
-                lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), outcomes
-            )
-            block = tally_block(outcomes, index, index < stop)
-            return jax.tree.map(lambda leaf: leaf[None], block), outcomes if keep else None
+            def one(index: jax.Array) -> tuple[Outcome, jax.Array]:
+                trial = self.protocol.keyed(key).trial(index, self.condition.values | numbers)
+                return trial.outcome, trial.is_settled
 
-        mesh, whole = Mesh(np.array(devices), ("replicates",)), PartitionSpec()
+            first = start + jax.lax.axis_index("replicates").astype(jnp.uint32) * count
+            index = first + jax.lax.iota(jnp.uint32, count)
+            blocks = jax.lax.map(jax.vmap(one), index.reshape(plan.turns, plan.size))
+            outcomes, is_settled = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), blocks)
+            sums = jax.tree.map(lambda leaf: leaf[None], sums_of(outcomes, index < stop))
+            return sums, outcomes.status, is_settled, outcomes if self.keep else None
+
+        mesh, whole = Mesh(np.array(self.devices), ("replicates",)), PartitionSpec()
         spread = jax.shard_map(
             on_device,
             mesh=mesh,
@@ -64,101 +129,39 @@ class Program:
             out_specs=PartitionSpec("replicates"),
             check_vma=False,
         )
-        step = jax.jit(spread, out_shardings=NamedSharding(mesh, whole))
-        traced = step.trace(self.key, numeric(condition), np.uint32(0), np.uint32(0))
-        lowered = traced.lower()
-        text = lowered.as_text()
-        if "_callback" in text:  # the text does not say which Python function is called
-            self.step = lowered.compile()
-        else:
-            constants = _constants(traced.jaxpr)  # the text leaves out the large ones
-            identity = text, tuple(constants), lowered.out_tree, lowered.in_tree, tuple(devices)
-            self.step = _compiled(_Source(identity, lowered))
-
-    def blocks(
-        self, condition: dict[str, Any]
-    ) -> Iterator[tuple[list[Block], Outcome | None, int]]:
-        """Each device's tally, the outcomes if they are kept, and how many replicates they hold."""
-        stride, stop = self.size * self.devices, np.uint32(self.replicates)
-
-        def launch(start: int) -> Any:
-            return (
-                self.step(self.key, numeric(condition), np.uint32(start), stop)
-                if start < stop
-                else None
-            )
-
-        running = launch(0)
-        for start in range(0, self.replicates, stride):
-            # The host reads one block while the next runs.
-            done, running = running, launch(start + stride)
-            tallies, outcomes = jax.tree.map(
-                lambda leaf: np.asarray(leaf.addressable_data(0)), done
-            )
-            count = min(stride, self.replicates - start)
-            kept = jax.tree.map(lambda leaf, count=count: leaf[:count], outcomes)
-            yield [Block(*parts) for parts in zip(*tallies, strict=True)], kept, count
-
-
-def signature(condition: dict[str, Any]) -> tuple[Any, ...]:
-    """Equal for conditions that can share a program."""
-    numbers = numeric(condition)
-    return tuple(jax.typeof(v) if name in numbers else id(v) for name, v in condition.items())
-
-
-def _size(protocol: Protocol, condition: dict[str, Any]) -> tuple[int, int]:
-    """The rows and coefficients of a replicate, which must depend on its key alone."""
-
-    def traced() -> Any:
-        return jax.make_jaxpr(
-            lambda numbers: protocol.data(protocol.replicate(0, condition | numbers))
-        )(numeric(condition))
-
-    try:
-        first, second = traced(), traced()
-    except TypeError as error:
-        if numeric(condition) and "concrete" in str(error).lower():
-            error.add_note(
-                "Numeric conditions are traced, so they cannot set a shape. To vary n, generate "
-                "the largest size and return Replicate(..., mask=jnp.arange(largest) < n)."
-            )
-        raise
-    if _constants(first) != _constants(second):
-        raise ValueError(
-            "generate gave different data for the same key. It runs only once, so every replicate "
-            "would share NumPy's or Python's random numbers. Draw from the key with jax.random, "
-            "and make any fixed design outside generate."
-        )
-    n, p = first.out_avals[0].shape
-    return max(n, 1), p + protocol.intercept
-
-
-def _constants(program: Any) -> list[bytes]:
-    """A digest of each constant of a traced program, and of the programs inside it."""
-    body = getattr(program, "jaxpr", program)
-    atoms = [*(atom for step in body.eqns for atom in step.invars), *body.outvars]
-    values = [*getattr(program, "consts", ()), *(a.val for a in atoms if isinstance(a, Literal))]
-    is_key = functools.partial(jax.dtypes.issubdtype, b=jax.dtypes.prng_key)
-    values = [
-        jax.random.key_data(v) if is_key(jax.typeof(v).dtype) else v
-        for v in values
-        if not is_traced(v)
-    ]
-    own = [hashlib.sha256(np.asarray(value).tobytes()).digest() for value in values]
-    settings = jax.tree.leaves([step.params for step in body.eqns])
-    return own + [
-        found for inner in settings if hasattr(inner, "eqns") for found in _constants(inner)
-    ]
+        call = jax.jit(spread, out_shardings=NamedSharding(mesh, whole))
+        return call.lower(self.key, self.condition.numbers, np.uint32(0), np.uint32(0))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    """Programs are reused by text and constants. By function, a changed global would be missed."""
+    identity: Hashable
+    platform: str
+    lower: Callable[[], Any] = dataclasses.field(compare=False)
 
-    identity: tuple[Any, ...]
-    lowered: Any = dataclasses.field(compare=False)
 
-
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=16)
 def _compiled(source: _Source) -> Any:
-    return source.lowered.compile()
+    lowered = source.lower()
+    try:
+        return lowered.compile(compiler_options(source.platform))
+    except jax.errors.JaxRuntimeError as error:
+        if "compile option" not in str(error):  # a later XLA may not have them
+            raise
+        return lowered.compile()
+
+
+def _in_threads(
+    run: Callable[[int], Part], starts: Iterable[int], threads: int
+) -> Generator[Part, None, None]:
+    """`map`, a few calls ahead of its reader. The calls not yet begun end when the reader does."""
+    pool, ahead = ThreadPoolExecutor(threads), collections.deque[Future[Part]]()
+    try:
+        for start in starts:
+            ahead.append(pool.submit(run, start))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

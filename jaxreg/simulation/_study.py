@@ -3,36 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._least_squares.status import Status
-from jaxreg._model.diagnosis import explain
-from jaxreg._model.fit import fit_data
 from jaxreg._report.table import Table, Tabular
-from jaxreg.simulation._replicate import Outcome, Protocol, Replicate
-from jaxreg.simulation._tally import NONE
-
-MEASURES = ("bias", "empirical_se", "model_se", "mse", "coverage", "width", "power")
-
-
-class Estimate(NamedTuple):
-    """A Monte Carlo estimate, its standard error, and how many replicates are behind it."""
-
-    value: np.ndarray
-    mcse: np.ndarray
-    replicates: np.ndarray
+from jaxreg.simulation._conditions import label
+from jaxreg.simulation._failures import Record, reason
+from jaxreg.simulation._measures import MEASURES, Estimate, differences, estimates
+from jaxreg.simulation._replicate import Outcome, Replicate
+from jaxreg.simulation._tables import long_columns, terms_of, wide_columns
+from jaxreg.simulation._tally import moments_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Study(Tabular):
-    """Measures for each coefficient, over the replicates whose fit was `ok`.
-
-    In a study from `grid`, every array has a leading axis over `conditions`.
-    """
+class Measures(Tabular):
+    """Each has the axes (conditions, methods, estimands), less those that the study lacks."""
 
     bias: Estimate
     empirical_se: Estimate
@@ -48,24 +36,101 @@ class Study(Tabular):
     """The mean of each of the caller's own statistics, over the replicates where it is not NaN."""
     replicates: np.ndarray
     """How many were run, failed ones included."""
-    failures: dict[Status, np.ndarray]
-    first_failures: dict[Status, np.ndarray]
-    """The earliest index with each status, for `replay`; -1 in a condition that had none."""
-    results: Outcome | None
-    """With `keep=True`, arrays with an entry for each replicate."""
     conditions: list[dict[str, Any]]
+    methods: list[str]
+    """Their names. It is empty if there is no axis over methods."""
     names: list[str]
-    interrupted: bool
-    _protocol: Protocol
-
-    @property
-    def level(self) -> float:
-        return self._protocol.level
+    """Of the estimands."""
+    level: float
 
     @property
     def labels(self) -> list[dict[str, Any]]:
         """`conditions` as the table shows them."""
-        return [{name: _label(value) for name, value in cell.items()} for cell in self.conditions]
+        return [{name: label(value) for name, value in cell.items()} for cell in self.conditions]
+
+    def table(self) -> Table:
+        """One row for each condition, measure, estimand and method."""
+        return Table(self._title(), long_columns(*self._contents()), self._notes(), {"mcse": 2})
+
+    def _with_every_axis(self, estimate: Estimate) -> tuple[Estimate, list[str]]:
+        """With axes over the conditions and the methods, and labels for the entries after them."""
+        absent = [not np.ndim(self.replicates), not self.methods]
+        axes = [axis for axis in (0, 1) if absent[axis]]
+        whole = Estimate(*(np.expand_dims(array, axes) for array in estimate))
+        return whole, terms_of(whole.value.shape[2:], self.names)
+
+    def _contents(self) -> tuple[Any, ...]:
+        named = [*((name, getattr(self, name)) for name in MEASURES), *self.statistics.items()]
+        measures = [(name, self._with_every_axis(estimate)[0]) for name, estimate in named]
+        # Every success has a power, even where the truth is NaN.
+        successes = self._with_every_axis(self.power)[0].replicates[..., 0]
+        failed = np.reshape(self.replicates, (-1, 1)) - successes
+        return measures, self.labels, self.methods, self.names, failed
+
+    def _title(self) -> str:
+        each = f" in each of {len(self.conditions)} conditions" if np.ndim(self.replicates) else ""
+        return f"{np.max(self.replicates):,} replicates{each}, {100 * self.level:g}% intervals"
+
+    def _notes(self) -> list[str]:
+        return []
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Difference(Measures):
+    """One method's measures less another's, over the replicates where both succeeded."""
+
+    between: tuple[str, str]
+
+    def _title(self) -> str:
+        return f"{self.between[0]} minus {self.between[1]}, paired: {super()._title()}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Study(Measures):
+    """Measures for each estimand, over the replicates where the fit or the method succeeded.
+
+    Arrays have a leading axis over `conditions` in a study from `grid`, and then one over
+    `methods` if there are any.
+    """
+
+    failures: dict[Status, np.ndarray]
+    first_failures: dict[Status, np.ndarray]
+    """The earliest index with each status, for `replay`; -1 where there was none."""
+    results: Outcome | None
+    """With `keep=True`, arrays over the conditions, replicates, methods and estimands."""
+    interrupted: bool
+    _record: Record
+
+    def difference(self, first: str, second: str) -> Difference:
+        """Every measure of one method less that of another, with its paired Monte Carlo error.
+
+        Args:
+            first, second: names in `methods`. Only replicates where both succeeded count.
+
+        >>> def generate(key):
+        ...     return None, jaxreg.Normal().sample(key, 25), 0
+        >>> methods = {
+        ...     "all": lambda key, r: jaxreg.Normal(r.y.mean(), 1 / 5),
+        ...     "some": lambda key, r: jaxreg.Normal(r.y[:16].mean(), 1 / 4),
+        ... }
+        >>> study = jaxreg.simulation.run(jax.random.key(0), generate, 100_000, methods=methods)
+        >>> print(study.difference("some", "all").empirical_se.value.round(2))
+        [0.05]
+        """
+        a, b = [self._position(first)], [self._position(second)]
+        tallies, layout = self._record.tallies, self._record.layout
+        with np.errstate(all="ignore"):  # with no successes in common, the answer is NaN
+            pair = moments_of(tallies, layout, a, b), moments_of(tallies, layout, b, a)
+            measured = differences(*pair, float(np.finfo(layout.coef.dtype).eps))
+        return Difference(
+            **_without_absent_axes(measured, bool(np.ndim(self.replicates)), False),
+            replicates=self.replicates,
+            conditions=self.conditions,
+            methods=[],
+            names=self.names,
+            level=self.level,
+            between=(first, second),
+        )
 
     def replay(self, index: int, *, condition: int = 0) -> Replicate:
         """The data of one replicate. `condition` is a position in `conditions`."""
@@ -73,112 +138,82 @@ class Study(Tabular):
             raise ValueError(
                 f"index must be from 0 to {np.max(self.replicates) - 1}. Got {index!r}."
             )
-        values = self.conditions[condition]
-        values = values | jax.tree.map(jnp.asarray, numeric(values))
-        return self._protocol.replicate(int(index), values)
+        return self._record.replay(int(index), condition)
 
-    def table(self) -> Table:
-        """One row for each condition, measure and coefficient."""
-        estimates = {name: getattr(self, name) for name in MEASURES}
-        rows = []
-        for i, condition in enumerate(self.labels):
-            failed = sum(int(self._at(count, i)) for count in self.failures.values())
-            for measure, estimate in [*estimates.items(), *self.statistics.items()]:
-                value, mcse, behind = (self._at(array, i) for array in estimate)
-                places = [",".join(map(str, at)) for at in np.ndindex(value.shape)]
-                terms = self.names if estimates.get(measure) is estimate else places
-                rows += [
-                    (*condition.values(), measure, *row, failed)
-                    for row in zip(terms, value.ravel(), mcse.ravel(), behind.ravel(), strict=True)
-                ]
-        headings = [*self.conditions[0], "measure", "term", "value", "mcse", "replicates", "failed"]
-        columns = dict(zip(headings, map(np.array, zip(*rows, strict=True)), strict=True))
-        each = f" in each of {len(self.conditions)} conditions" * np.ndim(self.replicates)
-        title = f"{np.max(self.replicates):,} replicates{each}, {100 * self.level:g}% intervals"
-        return Table(title, columns, self._notes(), {"mcse": 2})
+    def why(self, status: Status, method: str | None = None) -> str:
+        """The reason that the first replicate with this status failed.
 
-    def why(self, status: Status) -> str:
-        """The reason that the first replicate with this status failed."""
-        firsts = np.atleast_1d(self.first_failures[status])
-        condition = int(np.argmax(firsts >= 0))
-        protocol = self._protocol
-        data = protocol.data(self.replay(int(firsts[condition]), condition=condition))[0]
-        return explain(
-            fit_data(data, protocol.prior, protocol.intercept),
-            data,
-            self.names[protocol.intercept :],
-        )
+        Args:
+            status: a key of `failures`.
+            method: by default, the first that has such a failure.
+        """
+        counts = self._record.counts[..., status].sum(0)
+        position = int(np.argmax(counts > 0)) if method is None else self._position(method)
+        if status == Status.OK or not counts[position]:
+            whose = "" if method is None else f" for the method {method!r}"
+            raise ValueError(f"No replicate failed as {Status(status).name}{whose}. See .failures.")
+        return reason(self._record, Status(status), position)
 
-    def _at(self, array: np.ndarray, condition: int) -> np.ndarray:
-        return np.asarray(array[condition] if np.ndim(self.replicates) else array)
+    def __repr__(self) -> str:
+        return repr(self._shown())
+
+    def _repr_html_(self) -> str:
+        return self._shown()._repr_html_()
+
+    def _shown(self) -> Table:
+        if not self.methods:
+            return self.table()
+        columns = wide_columns(*self._contents(), np.ravel(self.replicates))  # type: ignore[call-arg]
+        return Table(f"{self._title()}, ± one Monte Carlo error", columns, self._notes())
+
+    def _position(self, method: str) -> int:
+        if method not in self.methods:
+            known = f"The methods are {self.methods}." if self.methods else "Pass methods= to run."
+            raise ValueError(f"This study has no method {method!r}. {known}")
+        return self.methods.index(method)
 
     def _notes(self) -> list[str]:
-        notes = [f"Interrupted after {np.sum(self.replicates):,} replicates."] * self.interrupted
-        for status, counts in self.failures.items():
-            notes.append(
-                f"{np.sum(counts):,} failed as {status.name}, and the measures are over the rest. "
-                f"The first: {self.why(status)}"
-            )
+        notes = []
+        if self.interrupted:
+            notes.append(f"Interrupted after {np.sum(self.replicates):,} replicates.")
+        for position, counts in enumerate(self._record.counts.sum(0)):
+            whose = f"{self.methods[position]}: " if self.methods else ""
+            notes += [
+                f"{whose}{counts[status]:,} failed as {status.name}, and the measures are over the "
+                f"rest. The first: {reason(self._record, status, position)}"
+                for status in self.failures
+                if counts[status]
+            ]
         return notes
 
 
-def numeric(condition: dict[str, Any]) -> dict[str, Any]:
-    """The values that can be traced, so that conditions which differ in them share a program."""
-    kinds = int | float | np.number | np.ndarray | jax.Array
-    return {
-        name: v for name, v in condition.items() if isinstance(v, kinds) and not isinstance(v, bool)
-    }
-
-
-def estimates(moments: Any) -> dict[str, Any]:
-    """From an `Outcome` of counts, means, standard deviations, skewnesses and kurtoses."""
-
-    def mean(of: Any) -> Estimate:
-        n, value, sd, _, _ = of
-        return Estimate(value, sd / np.sqrt(n - 1), n.astype(int))
-
-    def mean_square(of: Any) -> Estimate:
-        n, value, sd, skew, kurtosis = of
-        spread = sd * np.sqrt(
-            np.maximum(sd**2 * (kurtosis - 1) + 4 * value * (sd * skew + value), 0)
-        )
-        return Estimate(value**2 + sd**2, spread / np.sqrt(n - 1), n.astype(int))
-
-    n, _, sd, _, kurtosis = moments.error
-    empirical, variance = sd * np.sqrt(n / (n - 1)), mean_square(moments.se)
-    return {
-        "bias": mean(moments.error),
-        # With the kurtosis, since the usual formula holds only for normal estimates.
-        "empirical_se": Estimate(
-            empirical,
-            empirical * np.sqrt((kurtosis - (n - 3) / (n - 1)) / (4 * n)),
-            variance.replicates,
-        ),
-        "model_se": Estimate(
-            np.sqrt(variance.value),
-            variance.mcse / (2 * np.sqrt(variance.value)),
-            variance.replicates,
-        ),
-        "mse": mean_square(moments.error),
-        "coverage": mean(moments.covered),
-        "width": mean(moments.width),
-        "power": mean(moments.rejected),
-        "statistics": {name: mean(of) for name, of in moments.statistics.items()},
-    }
-
-
-def failures(counts: np.ndarray, firsts: np.ndarray) -> dict[str, Any]:
+def study_of(record: Record, is_grid: bool, kept: Outcome | None, interrupted: bool) -> Study:
+    """`kept` has axes over the conditions, the replicates and the methods."""
+    methods, counts = list(record.protocol.methods), record.counts
+    own = np.arange(counts.shape[1])
+    with np.errstate(all="ignore"):  # a condition with no successes gives NaN
+        fields = estimates(moments_of(record.tallies, record.layout, own, own))
+    fields = _without_absent_axes(fields, is_grid, bool(methods))
     seen = [status for status in Status if status and counts[..., status].any()]
-    return {
-        "replicates": counts.sum(-1),
-        "failures": {status: counts[..., status][()] for status in seen},
-        "first_failures": {
-            status: np.where(firsts == NONE, -1, firsts)[..., status][()] for status in seen
-        },
-    }
+    at = _present(is_grid), _present(bool(methods))
+    return Study(
+        **fields,
+        replicates=counts[at[0], 0].sum(-1),
+        conditions=[condition.values for condition in record.conditions],
+        methods=methods,
+        names=record.terms,
+        level=record.protocol.level,
+        failures={status: counts[..., status][at] for status in seen},
+        first_failures={status: record.firsts(status)[at] for status in seen},
+        results=jax.tree.map(lambda array: array[at[0], :, at[1]], kept),
+        interrupted=interrupted,
+        _record=record,
+    )
 
 
-def _label(value: Any) -> Any:
-    if isinstance(value, np.ndarray | jax.Array | np.number):
-        return value.item() if not value.ndim else str(value)
-    return value if isinstance(value, int | float | str) else getattr(value, "__name__", str(value))
+def _without_absent_axes(tree: Any, has_conditions: bool, has_methods: bool) -> Any:
+    return jax.tree.map(lambda a: a[_present(has_conditions), _present(has_methods)], tree)
+
+
+def _present(has_axis: bool) -> Any:
+    return slice(None) if has_axis else 0

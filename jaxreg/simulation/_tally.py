@@ -1,96 +1,158 @@
-"""Running moments of a study's outcomes: by block on the device, and in float64 on the host."""
+"""Running moments of a study's outcomes: by call on the device, and in float64 on the host.
+
+Each number of an outcome is tallied for each ordered pair of methods, over the replicates where
+both have it. A method paired with itself gives its own moments.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg._arithmetic.double import power_of_two_above
+from jaxreg._arithmetic.reductions import largest_magnitude, reduce_each
 from jaxreg._least_squares.status import Status
 from jaxreg.simulation._replicate import Outcome
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+    from jaxtyping import Array, Bool
 
-NONE = np.iinfo(np.int32).max
-
-
-class Block(NamedTuple):
-    counts: Int[Array, " statuses"]
-    firsts: Int[Array, " statuses"]  # the earliest replicate with each status
-    defined: Int[Array, " numbers"]  # how many replicates are behind each number
-    sums: Float[Array, "6 numbers"]  # a centre, a unit, and sums of the first four powers in it
-
-
-def tally_block(outcomes: Outcome, index: Array, wanted: Bool[Array, " block"]) -> Block:
-    has_status = wanted[None] & (
-        outcomes.status[None] == np.arange(len(Status), dtype=np.int8)[:, None]
-    )
-    values = jnp.concatenate([a.reshape(len(index), -1).T for a in jax.tree.leaves(outcomes[1:])])
-    ok = wanted[None] & ~jnp.isnan(values)
-    defined = ok.sum(1, dtype=jnp.int32)
-    centre = jnp.where(ok, values, 0).sum(1) / jnp.maximum(defined, 1).astype(values.dtype)
-    offsets = jnp.where(ok, values - centre[:, None], 0)
-    unit = power_of_two_above(jnp.abs(offsets).max(1))
-    powers = [((offsets / unit[:, None]) ** order).sum(1) for order in range(1, 5)]
-    firsts = jnp.where(has_status, index.astype(jnp.int32)[None], NONE).min(1)
-    return Block(
-        has_status.sum(1, dtype=jnp.int32), firsts, defined, jnp.stack([centre, unit, *powers])
-    )
+# The powers (i, j) of a pair that the errors of means and variances need; (j, i) follows from the
+# reversed pair. Each group shares a loop, and a GPU has no room for all eight in one.
+_GROUPS = ((0, 0), (1, 0), (2, 0), (3, 0)), ((4, 0), (1, 1), (2, 1), (2, 2))
+_I, _J = np.concatenate(_GROUPS).T
+_ORDERS = np.arange(5)
+_BINOMIAL = np.array([[math.comb(n, j) for j in _ORDERS] for n in _ORDERS])
+_RUN = 256  # no float32 sum takes more terms than this one after another
+MOST_FAILURES_LISTED = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Tally:
-    """`powers[j]` sums `((value - centre) / unit) ** j` over the replicates where it is defined."""
+class Sums(NamedTuple):
+    """Of powers of `z = (value - centre) / unit`."""
 
-    counts: np.ndarray
-    firsts: np.ndarray
+    centre: Any  # (numbers, methods)
+    unit: Any
+    powers: Any  # (numbers, methods, methods, 8)
+
+
+class Tally(NamedTuple):
+    """As `Sums`, where `powers[number, a, b, i, j]` sums `z[a] ** i * z[b] ** j`."""
+
     centre: np.ndarray
     unit: np.ndarray
     powers: np.ndarray
+    counts: np.ndarray  # by method and status
+    failed: dict[tuple[int, Status], list[int]]  # the earliest replicates, by method and status
 
     @staticmethod
-    def empty(numbers: int) -> Tally:
-        counts, zeros = np.zeros(len(Status), int), np.zeros(numbers)
-        return Tally(counts, counts + NONE, zeros, zeros + 1, np.zeros((5, numbers)))
+    def empty(layout: Outcome) -> Tally:
+        methods = len(layout.status)
+        shape = sum(leaf.size for leaf in jax.tree.leaves(_tallied(layout))) // methods, methods
+        powers, counts = np.zeros((*shape, methods, 5, 5)), np.zeros((methods, len(Status)), int)
+        return Tally(np.zeros(shape), np.ones(shape), powers, counts, {})
 
-    def add(self, block: Any) -> Tally:
-        centre, unit, *powers = np.asarray(block.sums, float)
-        count, is_first = np.asarray(block.defined, float), self.powers[0] == 0
-        own_centre = np.where(is_first, centre, self.centre)
-        own_unit = np.where(is_first, np.maximum(unit, np.abs(centre) * 1e-16), self.unit)
-        centre = np.where(count > 0, centre, own_centre)
-        wider = np.maximum.reduce([own_unit, unit, np.abs(centre - own_centre)])
-        ours = _moved(self.powers, own_unit / wider, 0)
-        theirs = _moved([count, *powers], unit / wider, (centre - own_centre) / wider)
-        return Tally(
-            self.counts + block.counts,
-            np.minimum(self.firsts, block.firsts),
-            own_centre,
-            wider,
-            ours + theirs,
+    @property
+    def replicates(self) -> int:
+        return int(self.counts[0].sum())
+
+    def add(self, sums: Sums, status: np.ndarray) -> Tally:
+        """With the next replicates, whose `sums` have a first axis over the devices."""
+        powers = np.zeros((*sums.powers.shape[:-1], 5, 5))
+        powers[..., _J, _I] = sums.powers.swapaxes(-2, -3)
+        powers[..., _I, _J] = sums.powers
+        pairs = zip(self[:3], (sums.centre, sums.unit, powers), strict=True)
+        with np.errstate(all="ignore"):  # an infinite value gives NaN
+            merged = _merged(*(np.concatenate([ours[None], theirs]) for ours, theirs in pairs))
+        counts, failed = self.counts.copy(), dict(self.failed)
+        for method, codes in enumerate(status.T):
+            places = np.flatnonzero(codes)
+            counts[method] += np.bincount(codes[places], minlength=len(Status))
+            counts[method, Status.OK] += len(codes) - len(places)
+            for code in map(Status, set(codes[places].tolist())):
+                new = self.replicates + np.flatnonzero(codes == code)[:MOST_FAILURES_LISTED]
+                listed = failed.get((method, code), []) + new.tolist()
+                failed[method, code] = listed[:MOST_FAILURES_LISTED]
+        return Tally(*merged, counts, failed)
+
+
+class Moments(NamedTuple):
+    """Of one method's values, over the replicates that it shares with another."""
+
+    count: Any
+    mean: Any
+    unit: Any
+    central: Any  # [..., i, j], in units: the mean of its own power i times the other's power j
+
+
+def sums_of(outcomes: Outcome, wanted: Bool[Array, " block"]) -> Sums:
+    count, methods = outcomes.status.shape
+    leaves = [a.reshape(count, methods, -1).T for a in jax.tree.leaves(_tallied(outcomes))]
+    values = jnp.where(wanted[None, None], jnp.concatenate(leaves), jnp.nan)
+    values = jnp.pad(values, [(0, 0), (0, 0), (0, -count % _RUN)], constant_values=jnp.nan)
+    values = lax.optimization_barrier(values)
+    ok = ~jnp.isnan(values)
+    total, defined = reduce_each([jnp.where(ok, values, 0), ok.astype(values.dtype)], lax.add, -1)
+    centre = total / jnp.maximum(defined, 1)
+    unit = power_of_two_above(largest_magnitude(jnp.where(ok, values - centre[..., None], 0), -1))
+    z = lax.optimization_barrier((values - centre[..., None]) * (1 / unit)[..., None])
+    z = z.reshape(*unit.shape, -1, _RUN)
+    both = ~jnp.isnan(z[:, :, None] + z[:, None])
+    powers = [
+        reduce_each(
+            [jnp.where(both, z[:, :, None] ** i * z[:, None] ** j, 0) for i, j in group],
+            lax.add,
+            -1,
         )
-
-    def moments(self) -> np.ndarray:
-        """The count, mean, standard deviation, skewness and kurtosis of each number."""
-        count = self.powers[0]
-        mean = self.powers[1] / count
-        _, _, second, third, fourth = _moved(self.powers / count, 1, -mean)
-        sd = np.sqrt(np.maximum(second, 0))
-        shape = np.where(sd > 0, [third / sd**3, fourth / sd**4], [[0], [1]])
-        return np.stack([count, self.centre + self.unit * mean, self.unit * sd, *shape])
+        for group in _GROUPS
+    ]
+    return Sums(centre, unit, jnp.stack(jax.tree.leaves(powers), -1).sum(-2))
 
 
-def _moved(powers: Any, scale: Any, shift: Any) -> np.ndarray:
-    """Sums of powers of `scale * x + shift`, from those of `x`."""
-    return np.array(
-        [
-            sum(math.comb(n, j) * scale**j * powers[j] * shift ** (n - j) for j in range(n + 1))
-            for n in range(5)
-        ]
+def moments_of(tallies: list[Tally], layout: Outcome, a: Any, b: Any) -> Outcome:
+    """`Moments` of the methods `a`, each paired with its entry of `b`.
+
+    Their axes are the conditions, the pairs, and then those of the field.
+    """
+    centre, unit, powers = (np.stack([tally[i] for tally in tallies]) for i in range(3))
+    centre, unit, powers = centre[:, :, a], unit[:, :, a], powers[:, :, a, b]
+    count = powers[..., 0, 0]
+    raw = powers / count[..., None, None]
+    central = _moving(1, -raw[..., 1, 0]) @ raw @ _moving(1, -raw[..., 0, 1]).swapaxes(-1, -2)
+    whole = [v.swapaxes(1, 2) for v in (count, centre + unit * raw[..., 1, 0], unit, central)]
+    leaves, structure = jax.tree.flatten(_tallied(layout))
+    ends = np.cumsum([math.prod(leaf.shape[1:]) for leaf in leaves])
+
+    def field(leaf: Any, end: int) -> Moments:
+        parts = (v[:, :, end - math.prod(leaf.shape[1:]) : end] for v in whole)
+        return Moments(*(v.reshape(v.shape[:2] + leaf.shape[1:] + v.shape[3:]) for v in parts))
+
+    return jax.tree.unflatten(structure, map(field, leaves, ends))
+
+
+def _tallied(outcome: Outcome) -> Outcome:
+    return outcome._replace(status=None, coef=None)  # type: ignore[arg-type]
+
+
+def _merged(centres: np.ndarray, units: np.ndarray, powers: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Along the first axis, about a common centre and in a unit that keeps every `z` small."""
+    counts = np.diagonal(powers[..., 0, 0], axis1=-2, axis2=-1)
+    centre = np.take_along_axis(centres, counts.argmax(0)[None], 0)[0]
+    units, gaps = (np.where(counts > 0, a, 0) for a in (units, centres - centre))
+    unit = np.maximum(units, np.abs(gaps)).max(0, initial=np.finfo(float).tiny)
+    moving = _moving(units / unit, gaps / unit)
+    return (
+        centre,
+        unit,
+        (moving[:, :, :, None] @ powers @ moving.swapaxes(-1, -2)[:, :, None]).sum(0),
     )
+
+
+def _moving(scale: Any, shift: np.ndarray) -> np.ndarray:
+    """The matrix that takes powers 0 to 4 of `z` to those of `scale * z + shift`."""
+    scales, shifts = (np.asarray(a)[..., None] ** _ORDERS for a in (scale, shift))
+    return _BINOMIAL * scales[..., None, :] * shifts[..., np.abs(_ORDERS[:, None] - _ORDERS)]
