@@ -114,22 +114,28 @@ class Program:
                 trial = self.protocol.keyed(key).trial(index, self.condition.values | numbers)
                 return trial.outcome, trial.is_settled
 
-            first = start + jax.lax.axis_index("replicates").astype(jnp.uint32) * count
-            index = first + jax.lax.iota(jnp.uint32, count)
+            index = start + jax.lax.iota(jnp.uint32, count)
             blocks = jax.lax.map(jax.vmap(one), index.reshape(plan.turns, plan.size))
             outcomes, is_settled = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), blocks)
             sums = jax.tree.map(lambda leaf: leaf[None], sums_of(outcomes, index < stop))
             return sums, outcomes.status, is_settled, outcomes if self.keep else None
 
+        def on_each(key: Any, numbers: dict[str, Any], start: jax.Array, stop: jax.Array) -> Any:
+            place = jax.lax.axis_index("replicates").astype(jnp.uint32)
+            return on_device(key, numbers, start + place * count, stop)
+
         mesh, whole = Mesh(np.array(self.devices), ("replicates",)), PartitionSpec()
         spread = jax.shard_map(
-            on_device,
+            on_each,
             mesh=mesh,
             in_specs=whole,
             out_specs=PartitionSpec("replicates"),
             check_vma=False,
         )
-        call = jax.jit(spread, out_shardings=NamedSharding(mesh, whole))
+        # Under a mesh every function is traced afresh, which one device can do without.
+        call = jax.jit(
+            spread if mesh.size > 1 else on_device, out_shardings=NamedSharding(mesh, whole)
+        )
         return call.lower(self.key, self.condition.numbers, np.uint32(0), np.uint32(0))
 
 
