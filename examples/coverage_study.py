@@ -9,7 +9,7 @@ N = 30
 
 
 def normal(key, x):
-    return jax.random.normal(key, x.shape)
+    return jaxreg.Normal().sample(key, x.shape)
 
 
 def heavy_tailed(key, x):
@@ -17,12 +17,12 @@ def heavy_tailed(key, x):
 
 
 def heteroscedastic(key, x):
-    return jnp.abs(x) * jax.random.normal(key, x.shape)
+    return jnp.abs(x) * jaxreg.Normal().sample(key, x.shape)
 
 
 def generate(key, errors):
     x_key, error_key = jax.random.split(key)
-    x = jax.random.normal(x_key, (N,))
+    x = jaxreg.Normal().sample(x_key, N)
     return x, 1 + 0.5 * x + errors(error_key, x), [1, 0.5]
 
 

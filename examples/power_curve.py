@@ -1,23 +1,20 @@
 """The power to detect a difference between two groups, against the number of rows."""
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 import jaxreg
-from jaxreg.simulation import Replicate
-
-LARGEST = 160
 
 
 def generate(key, n, effect):
-    row = jnp.arange(LARGEST)
-    y = effect * (row % 2) + jax.random.normal(key, (LARGEST,))
-    return Replicate(row % 2, y, [0, effect], mask=row < n)  # so every n shares one compilation
+    group = np.arange(n) % 2
+    return group, jaxreg.Normal(effect * group).sample(key), [0, effect]
 
 
 def main():
-    conditions = {"n": [10, 20, 40, 80, 160], "effect": [0.5, 0.8]}
-    study = jaxreg.simulation.grid(jax.random.key(0), generate, 20_000, conditions)
+    conditions = {"n": [10, 40, 160], "effect": [0.3, 0.5, 0.8]}
+    # n sets a shape, so each of its values compiles a program. The effects share them.
+    study = jaxreg.simulation.grid(jax.random.key(0), generate, 20_000, conditions, static=["n"])
     for condition, power, error in zip(
         study.conditions, study.power.value, study.power.mcse, strict=True
     ):

@@ -21,6 +21,7 @@ from jaxreg._inputs.data import as_given
 from jaxreg._inputs.frames import column_names
 from jaxreg._inputs.names import coefficient_names
 from jaxreg._inputs.options import as_flag
+from jaxreg._jax.records import is_traced
 from jaxreg._model.fit import REFERENCE
 from jaxreg._optional import optional
 from jaxreg.mcmc._draws import as_chains
@@ -41,6 +42,8 @@ def to_numpyro(distribution: Any) -> dist.Distribution:
             return _JointlyDrawn(distribution)
         case Normal(loc, scale):
             return dist.Normal(loc, scale)
+        case StudentT(df, loc, scale) if _is_infinite(df):
+            return dist.Normal(jnp.broadcast_to(loc, distribution.shape), scale)
         case StudentT(df, loc, scale):
             return dist.StudentT(df, loc, scale)
         case Gamma(concentration, rate):
@@ -62,12 +65,18 @@ def to_numpyro(distribution: Any) -> dist.Distribution:
         case MultivariateT(df=df, loc=loc, factor=factor):
             root, regular = triangular_root(factor)
             lower = root.mT * jnp.sign(jnp.diagonal(root, axis1=-2, axis2=-1))[..., None, :]
-            return dist.MultivariateStudentT(
-                df, loc, jnp.where(regular[..., None, None], lower, jnp.nan)
-            )
+            lower = jnp.where(regular[..., None, None], lower, jnp.nan)
+            if _is_infinite(df):
+                return dist.MultivariateNormal(loc, scale_tril=lower)
+            return dist.MultivariateStudentT(df, loc, lower)
     raise TypeError(
         f"Expected a jaxreg distribution, such as post.beta. Got {type(distribution).__name__}."
     )
+
+
+def _is_infinite(df: Any) -> bool:
+    """NumPyro's T gives NaN there."""
+    return not is_traced(df) and bool(np.isposinf(df).all())
 
 
 class _JointlyDrawn(dist.StudentT):
@@ -81,6 +90,9 @@ class _JointlyDrawn(dist.StudentT):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
         return self.prediction.sample(key, sample_shape)
+
+    def log_prob(self, value: Any) -> Any:
+        return self.prediction._alone().log_prob(value)
 
 
 def to_arviz(

@@ -23,6 +23,8 @@ from jaxreg.plot._canvas import (
     position,
 )
 
+_DASHES = ("-", "--", ":", "-.")
+
 
 def mcmc_density(report: Any, quantity: int | str, *, ax: Axes = None) -> Axes:
     """The analytic density of a coefficient, or of `"phi"`, over a histogram of its draws."""
@@ -63,27 +65,33 @@ def study(
     against: str | None = None,
     ax: Axes = None,
 ) -> Axes:
-    """A measure, with bars of two Monte Carlo standard errors.
+    """A measure, with bars of two Monte Carlo standard errors, and the methods side by side.
 
-    A single study shows every coefficient. A grid shows one, against one condition (by default the
-    first), with a line for each combination of the others.
+    Args:
+        result: a study, or the `difference` of two of its methods.
+        measure: such as `"power"`, or the name of a statistic.
+        coefficient: the estimand that a grid shows. A single study shows them all.
+        against: the condition along a grid's axis, by default the first. Each method and
+            combination of the others gets a line.
     """
     estimate: Any = result.statistics.get(measure) or getattr(result, measure, None)
     if not hasattr(estimate, "mcse"):
         raise ValueError(f'There is no measure {measure!r}. Try "coverage" or "power".')
     nominal = {"coverage": result.level, "power": 1 - result.level, "bias": 0}.get(measure)
-    value, error = np.asarray(estimate.value), 2 * np.asarray(estimate.mcse)
     label = f"{measure} ± 2 Monte Carlo errors"
+    if hasattr(result, "between"):
+        nominal, label = 0, f"{' minus '.join(result.between)}\n{label}"
+    estimate, terms = result._with_every_axis(estimate)
+    shape = (*estimate.value.shape[:2], len(terms))
+    value, error = estimate.value.reshape(shape), 2 * estimate.mcse.reshape(shape)
+    methods = result.methods or [""]
     if not np.ndim(result.replicates):
-        ax = axes(ax, label, rows=value.size)
-        ax.errorbar(value, np.arange(value.size), xerr=error, fmt="o", color=BLUE, capsize=3)
-        label_rows(ax, result.names if value.ndim else [measure])
+        ax = _rows([term or measure for term in terms], methods, value[0], error[0], label, ax)
         draw_nominal = ax.axvline
     else:
-        if value.ndim > 1:
-            j = position(coefficient, result.names)
-            value, error, label = value[:, j], error[:, j], f"{result.names[j]}: {label}"
-        ax = _lines(result.labels, against, value, error, label, ax)
+        j = position(coefficient, terms) if terms[0] else 0
+        label = f"{terms[j]}: {label}" if terms[0] else label
+        ax = _lines(result.labels, against, methods, value[..., j], error[..., j], label, ax)
         draw_nominal = ax.axhline
     if nominal is not None:
         guide(draw_nominal, nominal)
@@ -107,9 +115,22 @@ def inclusion(average: Any, *, names: Sequence[str] | None = None, ax: Axes = No
     return ax
 
 
+def _rows(
+    terms: list[str], methods: list[str], value: Any, error: Any, label: str, ax: Axes
+) -> Axes:
+    ax = axes(ax, label, rows=len(terms) * len(methods))
+    for m, offset in enumerate(_offsets(len(methods))):
+        y, colour = np.arange(len(terms)) + offset, COLOURS[m % len(COLOURS)]
+        ax.errorbar(value[m], y, xerr=error[m], fmt=_marker(m), color=colour, capsize=3)
+    label_rows(ax, terms)
+    _legend(ax, methods)
+    return ax
+
+
 def _lines(
     conditions: list[dict[str, Any]],
     against: str | None,
+    methods: list[str],
     value: Any,
     error: Any,
     label: str,
@@ -117,22 +138,52 @@ def _lines(
 ) -> Axes:
     names = list(conditions[0])
     against = names[position(against or 0, names)]
-    ax, lines = axes(ax, against, label), {}  # type: ignore[var-annotated]
+    x = [condition[against] for condition in conditions]
+    ax, groups = axes(ax, against, label), {}  # type: ignore[var-annotated]
     for i, condition in enumerate(conditions):
         others = ", ".join(f"{name} = {v}" for name, v in condition.items() if name != against)
-        lines.setdefault(others, []).append(i)
-    styles = zip(itertools.cycle(COLOURS), itertools.cycle("os^Dv"))
-    for (others, at), (colour, marker) in zip(lines.items(), styles, strict=False):
-        is_text = isinstance(conditions[0][against], str)
-        at = at if is_text else sorted(at, key=lambda i: conditions[i][against])
-        x = [conditions[i][against] for i in at]
-        x, fmt = (list(map(plain, x)), marker) if is_text else (x, f"{marker}-")
+        groups.setdefault(others, []).append(i)
+    if is_text := any(isinstance(entry, str) for entry in x):
+        levels = list(dict.fromkeys(x))
+        ax.set_xticks(range(len(levels)), map(plain, levels))
+        ax.set_xlim(-0.5, len(levels) - 0.5)
+        x = list(map(levels.index, x))
+    lines = list(itertools.product(range(len(methods)), enumerate(groups.values())))
+    for (m, (g, at)), offset in zip(lines, _offsets(len(lines)), strict=True):
+        at = sorted(at, key=x.__getitem__)
+        # With methods, they take the colours, and the other conditions take the dashes.
+        colour, dashes = (m, _DASHES[g % len(_DASHES)]) if len(methods) > 1 else (g, "-")
         ax.errorbar(
-            x, value[at], error[at], fmt=fmt, color=colour, ms=4, capsize=3, label=plain(others)
+            np.array(x, float)[at] + (offset if is_text else 0),
+            value[at, m],
+            error[at, m],
+            fmt=_marker(g if len(groups) > 1 else m) + ("" if is_text else dashes),
+            color=COLOURS[colour % len(COLOURS)],
+            ms=4,
+            capsize=3,
         )
-    if len(lines) > 1:
-        ax.legend(frameon=False)
+    _legend(ax, [", ".join(filter(None, pair)) for pair in itertools.product(methods, groups)])
     return ax
+
+
+def _offsets(count: int) -> np.ndarray:
+    """To set points that share a row or a category apart."""
+    return (np.arange(count) - (count - 1) / 2) * 0.6 / count
+
+
+def _marker(i: int) -> str:
+    return "os^Dv"[i % 5]
+
+
+def _legend(ax: Axes, labels: list[str]) -> None:
+    """For the latest sets of error bars, beside the axes so that it hides none."""
+    for bars, label in zip(ax.containers[-len(labels) :], labels, strict=True):
+        bars.set_label(plain(label))
+    named = [bars for bars in ax.containers if bars.get_label()]
+    if len(named) > 1:
+        # Given outright, since matplotlib would drop a label that starts with an underscore.
+        texts = [bars.get_label() for bars in named]
+        ax.legend(named, texts, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _marginal(report: Any, quantity: int | str) -> tuple[str, Any, np.ndarray]:

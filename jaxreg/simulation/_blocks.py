@@ -104,7 +104,9 @@ class Program:
     def _compile(self, most: Plan) -> tuple[Any, Plan]:
         plan = evened(most, -(-self.replicates // len(self.devices)), self.budget.threads)
         identity = self.identity, plan, self.keep, self.devices
-        return _compiled(_Source(identity, self.devices[0].platform, lambda: self._lower(plan))), plan
+        return _compiled(
+            _Source(identity, self.devices[0].platform, lambda: self._lower(plan))
+        ), plan
 
     def _lower(self, plan: Plan) -> Any:
         count = plan.size * plan.turns

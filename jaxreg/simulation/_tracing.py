@@ -61,19 +61,18 @@ def _trace(protocol: Protocol, condition: Condition) -> tuple[Any, Trial]:
 
 
 def _needed_as_python(protocol: Protocol, condition: Condition) -> list[str]:
-    """The traced conditions that alone stop the study from being traced."""
+    """The conditions that bring an error of their own when they alone are traced."""
+    plain = condition.values | jax.tree.map(as_python, condition.numbers)
 
-    def fails(*names: str) -> bool:
-        plain = {name: as_python(value) for name, value in condition.values.items()}
+    def fault(*names: str) -> tuple[type, str] | None:
         try:
             _trace(protocol, Condition(plain, names))
-        except Exception:
-            return True
-        return False
+        except Exception as error:
+            return type(error), str(error).partition("\n")[0]
+        return None
 
-    if not condition.traced or fails():
-        return []
-    return [name for name in condition.traced if fails(name)]
+    anyway = fault() if condition.traced else None
+    return [name for name in condition.traced if fault(name) not in (None, anyway)]
 
 
 def _digest(program: Any) -> bytes:

@@ -18,6 +18,7 @@ import jax  # noqa: E402
 from jax.experimental import topologies  # noqa: E402
 
 import jaxreg  # noqa: E402
+from jaxreg.simulation import _blocks, _conditions, _plan, _replicate  # noqa: E402
 
 MOST_TEMPORARIES = 4  # times the data
 
@@ -27,9 +28,13 @@ def answers(X, y, weights=None):
     return post.coef, post.se, post.s
 
 
-def autoregression(noise):
+def lagged(noise):
     series = jax.lax.scan(lambda last, shock: (0.5 * last + shock,) * 2, 0 * noise[0], noise)[1]
-    return answers(series[:-1], series[1:])
+    return series[:-1], series[1:]
+
+
+def autoregression(noise):
+    return answers(*lagged(noise))
 
 
 def gradient(X, y):
@@ -61,10 +66,35 @@ def compiles(place, name, dtype, function, *shapes):
     return share <= MOST_TEMPORARIES
 
 
+def study_compiles(devices):
+    """Its statistic needs far more memory than its data, so the first blocks are too large."""
+
+    def generate(key):
+        return *lagged(jaxreg.StudentT(5).sample(key, 101)), [0.5]
+
+    def statistics(key, law, replicate):
+        return {"spread": jaxreg.Gamma(2.0, 1.0).sample(key, 1000).std()}
+
+    methods = {
+        "free": lambda key, r: jaxreg.contrast(jaxreg.fit(r.X, r.y), [0, 1]),
+        "known": lambda key, r: jaxreg.Normal(r.X @ r.y / (r.X @ r.X), (r.X @ r.X) ** -0.5),
+    }
+    protocol = _replicate.Protocol(
+        jax.random.key(0), generate, methods, statistics, jaxreg.Reference(), True, 0.95, None
+    )
+    program = _blocks.Program(protocol, _conditions.Condition({}), 10**7, False, None, devices)
+    call, plan = program.compiled
+    memory = _plan.planned_memory(call)
+    print(f"a study with methods: blocks of {plan.size:,} in {memory / 2**30:.1f} GiB", flush=True)
+    return program.budget.limit / 8 < memory <= program.budget.limit
+
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     h100 = Path(__file__).with_name("h100.txtpb").read_text()
     gpus = topologies.get_topology_desc(platform="cuda", target_config=h100, topology="1x1x1")
     place = jax.NamedSharding(jax.sharding.Mesh(gpus.devices, "gpu"), jax.P())
     fits = [compiles(place, name, *program) for name, program in PROGRAMS.items()]
-    sys.exit(None if all(fits) else f"Temporaries are over {MOST_TEMPORARIES}x the data.")
+    if not all(fits):
+        sys.exit(f"Temporaries are over {MOST_TEMPORARIES}x the data.")
+    sys.exit(None if study_compiles(gpus.devices) else "A study's blocks do not suit the device.")
