@@ -93,6 +93,26 @@ def test_the_power_curve_is_the_noncentral_t(example):
     assert (abs(study.power.value[:, 1] - want) < 4 * study.power.mcse[:, 1]).all()
 
 
+def test_the_trials_three_variances_are_the_textbooks(example):
+    study = example("randomised_trial").main()
+    r = np.array([[cell["correlation"]] for cell in study.conditions])
+    want = np.stack([r**0, 2 * (1 - r), (1 - r**2) * 37 / 36], axis=1) / 10
+    assert (abs(study.mse.value - want) < 4 * study.mse.mcse).all()
+    assert (abs(study.coverage.value - 0.95) < 4 * study.coverage.mcse).all()
+
+
+def test_screening_follows_the_truncated_normal(example):
+    study, kept = example("screening_paradox").main(), np.arange(11)
+    small = stats.truncnorm.var(*stats.norm.interval(0.75))  # of the score of a column left out
+    variance = stats.binom.pmf(kept, 10, 0.25) @ ((89 + (10 - kept) * small) / (99 - kept))
+    for name, want in {"columns": [10, 2.5], "s²": [1, variance]}.items():
+        value, mcse, _ = study.statistics[name]
+        assert (abs(value - want) <= 4 * mcse).all()
+    assert (abs(study.mse.value[1, 1:] - (1 - 0.75 * small)) < 4 * study.mse.mcse[1, 1:]).all()
+    assert_allclose(study.coverage.value + study.power.value, 1, rtol=1e-5)  # the truth is 0
+    assert study.statistics["F rejects"].value[1] > 0.4
+
+
 def test_streamed_rows(example):
     module = example("streamed_rows")
     X, y = map(np.concatenate, zip(*module.blocks(2), strict=True))

@@ -76,8 +76,11 @@ class Protocol:
     intercept: bool
     level: float
     names: Sequence[str] | None
-    one_pass: bool = True
-    """Whether the study's own fit leaves out the solver's fallbacks, which are slow to compile."""
+    one_pass: bool = False
+    """Whether the study's own fit goes without the solver's fallbacks until a replicate needs them.
+
+    They are half of the time to compile.
+    """
 
     def keyed(self, key_data: Array) -> Protocol:
         """With a key that is an argument of the program, so that another key can reuse it."""

@@ -125,7 +125,10 @@ def grid(
             "nothing. Pass them to jaxreg.fit inside the method."
         )
     level = float(as_scalar_level(level))
-    protocol = Protocol(key, generate, methods, statistics, prior, intercept, level, names)
+    one_pass = isinstance(prior, Reference)
+    protocol = Protocol(
+        key, generate, methods, statistics, prior, intercept, level, names, one_pass
+    )
     reserved = (*HEADINGS, "method") if methods else HEADINGS
     cells = combinations({} if conditions is None else conditions, static, reserved)
     options = replicates, keep, block_size, devices or jax.devices()

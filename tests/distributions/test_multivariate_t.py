@@ -37,3 +37,13 @@ def test_a_batch_as_large_as_the_dimension():
 def test_the_scale_must_be_symmetric_positive_definite(scale):
     with pytest.raises(ValueError, match="symmetric positive definite"):
         jaxreg.MultivariateT(3, LOC, scale)
+
+
+def test_infinite_df_gives_the_normal():
+    law, normal = jaxreg.MultivariateT(np.inf, LOC, SCALE), stats.multivariate_normal(LOC, SCALE)
+    draws = np.asarray(law.sample(jax.random.key(0), 50_000))
+    form = np.einsum("ni,ij,nj->n", draws - LOC, np.linalg.inv(SCALE), draws - LOC)
+    assert stats.kstest(form, stats.chi2(2).cdf).pvalue > 1e-3
+    assert_allclose(law.mass_outside(draws), stats.chi2(2).sf(form), rtol=1e-9)
+    assert_allclose(law.log_prob(draws[:12].reshape(4, 3, 2)).ravel(), normal.logpdf(draws[:12]))
+    assert_allclose(law.covariance, SCALE)

@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,12 @@ from scipy import stats
 
 import jaxreg
 from jaxreg import Status, simulation
-from jaxreg.simulation import Replicate, _blocks
+from jaxreg.simulation import Replicate, _blocks, _plan
 
 KEY = jax.random.key(0)
 YEARS = np.arange(2000.0, 2020)
+# In place of the fit, where a test does not depend on it. This is far quicker to compile.
+MEAN = {"mean": lambda key, made: jaxreg.Normal(made.y.mean() * jnp.ones(2), made.y.std())}
 
 
 def trend(key, slope=0.05, n=20):
@@ -78,10 +82,12 @@ def test_null_p_values_and_calibration_ranks_are_uniform():
 
 def test_measures_are_those_of_the_kept_replicates_however_the_work_is_divided():
     study = simulation.run(KEY, rare_group, 1001, keep=True, block_size=37)
-    alone = simulation.run(KEY, rare_group, 1001, keep=True, devices=jax.devices()[:1])
-    assert_array_equal(study.results.status, alone.results.status)
-    assert_allclose(study.results.coef, alone.results.coef, atol=1e-13)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(KEY, np.arange(1001))
+    x, y, _ = jax.device_get(jax.jit(jax.vmap(rare_group))(keys))
     ok = study.results.status == Status.OK
+    assert_array_equal(ok, x.any(1) & ~x.all(1))
+    low, high = (y[ok].mean(1, where=group[ok]) for group in (~x, x))
+    assert_allclose(study.results.coef[ok], np.c_[low, high - low], atol=1e-13)
     error, se = study.results.error[ok], study.results.se[ok]
     assert study.failures == {Status.RANK_DEFICIENT: (~ok).sum()}
     assert_allclose(study.bias[:2], [error.mean(0), stats.sem(error)])
@@ -99,7 +105,8 @@ def test_float32_sums_do_not_drift_over_many_blocks(float32):
     def offset(key, post, made):
         return {"far": 4096 + jax.random.uniform(key)}
 
-    study = simulation.run(KEY, trend, 200_000, statistics=offset, block_size=100, keep=True)
+    options = {"methods": MEAN, "statistics": offset, "block_size": 100, "keep": True}
+    study = simulation.run(KEY, trend, 200_000, **options)
     assert_allclose(
         study.statistics["far"].value, study.results.statistics["far"].mean(dtype=float), rtol=1e-9
     )
@@ -113,11 +120,13 @@ def test_numeric_conditions_share_one_trace_and_others_do_not():
         traced.append(label)
         return trend(key, slope)
 
-    simulation.grid(KEY, generate, 10, {"slope": [0, 0.1], "label": ["a"]})
+    simulation.grid(KEY, generate, 10, {"slope": [0, 0.1], "label": ["a"]}, methods=MEAN)
     few, traced[:] = len(traced), []
-    study = simulation.grid(KEY, generate, 10, {"slope": np.linspace(0, 1, 9), "label": ["a", "b"]})
-    assert len(traced) == 2 * few
-    assert study.power.value.shape == (18, 2)
+    conditions = {"slope": np.linspace(0, 1, 9), "label": ["a", "b"]}
+    study = simulation.grid(KEY, generate, 10, conditions, methods=MEAN)
+    assert 0 < traced.count("a") <= few
+    assert 0 < traced.count("b") <= few
+    assert study.power.value.shape == (18, 1, 2)
 
 
 @pytest.mark.slow
@@ -127,21 +136,23 @@ def test_a_changed_closure_is_noticed():
     def generate(key):
         return YEARS, jnp.asarray(noise) * jax.random.normal(key, (20,)), [0, 0]
 
-    before = simulation.run(KEY, generate, 100).width.value
+    before = simulation.run(KEY, generate, 100, methods=MEAN).width.value
     noise = 2 * noise
-    assert_allclose(simulation.run(KEY, generate, 100).width.value, 2 * before)
+    assert_allclose(simulation.run(KEY, generate, 100, methods=MEAN).width.value, 2 * before)
 
 
 def test_an_interrupt_gives_back_the_work_done(monkeypatch):
-    blocks = _blocks.Program.blocks
+    parts = _blocks.Program.parts
 
     def interrupted(self, condition):
-        yield next(blocks(self, condition))
+        yield next(parts(self, condition))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_blocks.Program, "blocks", interrupted)
-    study = simulation.run(KEY, trend, 10_000, block_size=50, keep=True, devices=jax.devices()[:1])
-    assert (study.interrupted, study.replicates, len(study.results.coef)) == (True, 50, 50)
+    monkeypatch.setattr(_blocks.Program, "parts", interrupted)
+    study = simulation.run(KEY, trend, 10**7, methods=MEAN, block_size=50, keep=True)
+    assert study.interrupted
+    assert 0 < study.replicates == len(study.results.coef) < 10**7
+    assert_allclose(study.bias.value, study.results.error.mean(0))
     assert "Interrupted" in str(study)
 
 
@@ -159,9 +170,49 @@ def test_a_bad_generator_is_explained(generate, words):
         simulation.run(KEY, generate, 10)
 
 
-def test_a_condition_used_as_a_shape_points_to_masks():
-    with pytest.raises(TypeError, match="mask="):
-        simulation.grid(KEY, lambda key, n: (jnp.ones(n), jnp.ones(n), [0, 0]), 10, {"n": [5]})
+@pytest.mark.parametrize(
+    "rows", [jnp.ones, np.arange, lambda n: jnp.ones(9)[:n], lambda n: YEARS[:n]]
+)
+def test_a_traced_condition_used_as_a_shape_points_to_static(rows):
+    def generate(key, slope, n):
+        return rows(n), rows(n), [0, slope]
+
+    with pytest.raises(TypeError, match=r"static=\['n'\].*mask="):
+        simulation.grid(KEY, generate, 10, {"slope": [0.5], "n": [5]})
+
+
+def test_a_static_condition_is_a_python_number_that_sets_the_size():
+    def generate(key, n):
+        assert type(n) is int
+        return None, jaxreg.Normal().sample(key, n), [0, 0]
+
+    study = simulation.grid(
+        KEY, generate, 4000, {"n": np.array([4, 400])}, static="n", methods=MEAN
+    )
+    assert within(study.empirical_se, np.array([0.5, 0.05])[:, None, None])
+
+
+@pytest.mark.slow
+def test_blocks_shrink_to_suit_a_hungry_statistic(monkeypatch):
+    def statistics(key, post, made):
+        return {"spread": jaxreg.Normal().sample(key, 20_000).std()}
+
+    memory = []
+    budget = _plan.budget_of(jax.devices()[:1])._replace(threads=1)
+    monkeypatch.setattr(_blocks, "budget_of", lambda devices: budget)
+    monkeypatch.setattr(_blocks, "threads_for", lambda call, _: memory.append(call) or 1)
+    simulation.run(KEY, trend, 500, methods=MEAN, statistics=statistics, devices=jax.devices()[:1])
+    assert 4 * _plan.MB < memory[0].memory_analysis().temp_size_in_bytes < 32 * _plan.MB
+
+
+def test_blocks_are_even_and_within_their_bounds():
+    for row in np.exp(np.random.default_rng(0).uniform(0, [12, 3.5, 21, 3], (2000, 4))):
+        size, turns, replicates, threads = map(int, row)
+        plan = _plan.evened(_plan.Plan(size, turns), replicates, threads)
+        assert 1 <= plan.size <= size
+        assert 1 <= plan.turns <= turns
+        calls, spare = -(-replicates // math.prod(plan)), -replicates % math.prod(plan)
+        assert spare <= max(replicates / 32, calls * plan.turns)  # or under one a block
 
 
 @pytest.mark.parametrize(
@@ -177,7 +228,7 @@ def test_a_condition_used_as_a_shape_points_to_masks():
 def test_randomness_from_anywhere_but_the_key_is_refused(noise):
     rng = np.random.default_rng(0)
     with pytest.raises(ValueError, match=r"jax\.random"):
-        simulation.run(KEY, lambda key: (YEARS, noise(key, rng), [0, 0]), 8)
+        simulation.run(KEY, lambda key: (YEARS, noise(key, rng), [0, 0]), 8, methods=MEAN)
 
 
 def test_a_large_fixed_design_is_part_of_the_program_and_a_repeat_is_not_compiled(caplog):
@@ -228,6 +279,8 @@ def test_a_changed_callback_is_noticed():
             y = jax.pure_callback(lambda a: unit * a, noise, noise, vmap_method="expand_dims")
             return YEARS, y, [0, 0]
 
-        return simulation.run(KEY, generate, 10, devices=jax.devices()[:1]).width.value
+        return simulation.run(
+            KEY, generate, 10, methods=MEAN, devices=jax.devices()[:1]
+        ).width.value
 
     assert_allclose(width(3.0), 3 * width(1.0))
