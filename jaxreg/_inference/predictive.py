@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,7 @@ class Shared:
 class Prediction(RowwiseT):
     """Every method but `sample` treats the rows one by one."""
 
-    _shared: Shared
+    _shared: Shared = dataclasses.field(repr=False)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... r"]:
         """Joint draws, of shape `shape + self.shape`. The rows of one share a `β` and a `σ`."""

@@ -138,10 +138,11 @@ def _lines(
 ) -> Axes:
     names = list(conditions[0])
     against = names[position(against or 0, names)]
+    varying = [name for name in names if len({condition[name] for condition in conditions}) > 1]
     x = [condition[against] for condition in conditions]
     ax, groups = axes(ax, against, label), {}  # type: ignore[var-annotated]
     for i, condition in enumerate(conditions):
-        others = ", ".join(f"{name} = {v}" for name, v in condition.items() if name != against)
+        others = ", ".join(f"{name} = {condition[name]}" for name in varying if name != against)
         groups.setdefault(others, []).append(i)
     if is_text := any(isinstance(entry, str) for entry in x):
         levels = list(dict.fromkeys(x))
@@ -176,14 +177,13 @@ def _marker(i: int) -> str:
 
 
 def _legend(ax: Axes, labels: list[str]) -> None:
-    """For the latest sets of error bars, beside the axes so that it hides none."""
+    """Name the latest sets of error bars."""
     for bars, label in zip(ax.containers[-len(labels) :], labels, strict=True):
         bars.set_label(plain(label))
     named = [bars for bars in ax.containers if bars.get_label()]
     if len(named) > 1:
         # Given outright, since matplotlib would drop a label that starts with an underscore.
-        texts = [bars.get_label() for bars in named]
-        ax.legend(named, texts, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        ax.legend(named, [bars.get_label() for bars in named], frameon=False)
 
 
 def _marginal(report: Any, quantity: int | str) -> tuple[str, Any, np.ndarray]:

@@ -71,7 +71,7 @@ def estimates(own: Outcome) -> dict[str, Any]:
 
 def differences(first: Outcome, second: Outcome, eps: float) -> dict[str, Any]:
     """From the `Moments` of two methods with each other, which were summed to within `eps`."""
-    return _every_measure(lambda *pair: _difference(*pair, eps), first, second)
+    return _every_measure(lambda formula, a, b: _difference(formula, a, b, eps), first, second)
 
 
 def _every_measure(function: Callable[..., Estimate], *moments: Outcome) -> dict[str, Any]:

@@ -140,7 +140,8 @@ def grid(
     raise_if_unfit(record)
     results = _joined(kept, layout, max(tally.replicates for tally in tallies)) if keep else None
     study = study_of(record, conditions is not None, results, interrupted)
-    if statistics is None and np.all(study.empirical_se.value == 0):
+    rounding = np.finfo(layout.coef.dtype).eps * np.abs(study.bias.value)
+    if statistics is None and np.all(study.empirical_se.value <= rounding):
         raise ValueError(
             "Every replicate gave the same estimates. generate must draw from its key, with "
             "jaxreg's distributions or jax.random."

@@ -55,7 +55,7 @@ class Measures(Tabular):
     def _with_every_axis(self, estimate: Estimate) -> tuple[Estimate, list[str]]:
         """With axes over the conditions and the methods, and labels for the entries after them."""
         absent = [not np.ndim(self.replicates), not self.methods]
-        axes = [axis for axis in (0, 1) if absent[axis]]
+        axes = tuple(axis for axis in (0, 1) if absent[axis])
         whole = Estimate(*(np.expand_dims(array, axes) for array in estimate))
         return whole, terms_of(whole.value.shape[2:], self.names)
 

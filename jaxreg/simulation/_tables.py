@@ -27,7 +27,7 @@ def long_columns(
     failed: np.ndarray,
 ) -> dict[str, Any]:
     """Every array starts with axes over the conditions and the methods, which may be of 1."""
-    labels = [(method,) for method in methods] or [()]
+    labels = [[method] for method in methods] or [[]]
     rows = [
         (*conditions[i].values(), measure, term, *label, *numbers, count)
         for i in range(len(conditions))
@@ -69,6 +69,8 @@ def _entries(
 
 
 def _cell(value: float, mcse: float, behind: int, successes: int) -> str:
+    if np.isnan(value):
+        return " -"
     sign = "" if value < 0 else " "
     text = f"{sign}{number(float(value))} ± {number(float(mcse), 2)}"
     return text if behind == successes else f"{text} of {behind:,}"

@@ -67,7 +67,7 @@ class Tally(NamedTuple):
         powers[..., _I, _J] = sums.powers
         pairs = zip(self[:3], (sums.centre, sums.unit, powers), strict=True)
         with np.errstate(all="ignore"):  # an infinite value gives NaN
-            merged = _merged(*(np.concatenate([ours[None], theirs]) for ours, theirs in pairs))
+            centre, unit, powers = _merged(*(np.concatenate([a[None], b]) for a, b in pairs))
         counts, failed = self.counts.copy(), dict(self.failed)
         for method, codes in enumerate(status.T):
             places = np.flatnonzero(codes)
@@ -77,7 +77,7 @@ class Tally(NamedTuple):
                 new = self.replicates + np.flatnonzero(codes == code)[:MOST_FAILURES_LISTED]
                 listed = failed.get((method, code), []) + new.tolist()
                 failed[method, code] = listed[:MOST_FAILURES_LISTED]
-        return Tally(*merged, counts, failed)
+        return Tally(centre, unit, powers, counts, failed)
 
 
 class Moments(NamedTuple):
@@ -96,21 +96,16 @@ def sums_of(outcomes: Outcome, wanted: Bool[Array, " block"]) -> Sums:
     values = jnp.pad(values, [(0, 0), (0, 0), (0, -count % _RUN)], constant_values=jnp.nan)
     values = lax.optimization_barrier(values)
     ok = ~jnp.isnan(values)
-    total, defined = reduce_each([jnp.where(ok, values, 0), ok.astype(values.dtype)], lax.add, -1)
+    total, defined = _in_runs([jnp.where(ok, values, 0), ok.astype(values.dtype)])
     centre = total / jnp.maximum(defined, 1)
     unit = power_of_two_above(largest_magnitude(jnp.where(ok, values - centre[..., None], 0), -1))
     z = lax.optimization_barrier((values - centre[..., None]) * (1 / unit)[..., None])
-    z = z.reshape(*unit.shape, -1, _RUN)
     both = ~jnp.isnan(z[:, :, None] + z[:, None])
     powers = [
-        reduce_each(
-            [jnp.where(both, z[:, :, None] ** i * z[:, None] ** j, 0) for i, j in group],
-            lax.add,
-            -1,
-        )
+        _in_runs([jnp.where(both, z[:, :, None] ** i * z[:, None] ** j, 0) for i, j in group])
         for group in _GROUPS
     ]
-    return Sums(centre, unit, jnp.stack(jax.tree.leaves(powers), -1).sum(-2))
+    return Sums(centre, unit, jnp.moveaxis(jnp.concatenate(powers), 0, -1))
 
 
 def moments_of(tallies: list[Tally], layout: Outcome, a: Any, b: Any) -> Outcome:
@@ -118,7 +113,7 @@ def moments_of(tallies: list[Tally], layout: Outcome, a: Any, b: Any) -> Outcome
 
     Their axes are the conditions, the pairs, and then those of the field.
     """
-    centre, unit, powers = (np.stack([tally[i] for tally in tallies]) for i in range(3))
+    centre, unit, powers = map(np.stack, zip(*(tally[:3] for tally in tallies), strict=True))
     centre, unit, powers = centre[:, :, a], unit[:, :, a], powers[:, :, a, b]
     count = powers[..., 0, 0]
     raw = powers / count[..., None, None]
@@ -132,6 +127,12 @@ def moments_of(tallies: list[Tally], layout: Outcome, a: Any, b: Any) -> Outcome
         return Moments(*(v.reshape(v.shape[:2] + leaf.shape[1:] + v.shape[3:]) for v in parts))
 
     return jax.tree.unflatten(structure, map(field, leaves, ends))
+
+
+def _in_runs(terms: list[Array]) -> Array:
+    """The sum of each along its last axis, in one loop and in short runs."""
+    runs = [term.reshape(*term.shape[:-1], -1, _RUN) for term in terms]
+    return jnp.stack(reduce_each(runs, lax.add, -1)).sum(-1)
 
 
 def _tallied(outcome: Outcome) -> Outcome:
