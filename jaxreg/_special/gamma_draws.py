@@ -45,10 +45,11 @@ def unit_gamma(key: Array, a: Array, shape: tuple[int, ...]) -> Factored:
     raised, small = jnp.where(is_small, a + 1, a), jnp.where(is_small, a, 1)
     draw = functools.partial(_by_rejection, shape=shape)
     body = whatever_the_sharding(draw, first_key, retry_key, lax.stop_gradient(raised))
+    zeros = jnp.zeros_like(body)  # inside `shard_map`, both branches must vary as the draws do
     exponential = lax.cond(
         anywhere(is_small),
-        lambda: variates.exponential(small_key, shape, a.dtype),
-        lambda: jnp.zeros(shape, a.dtype),
+        lambda: zeros + variates.exponential(small_key, shape, a.dtype),
+        lambda: zeros,
     )
     return Factored(
         _along_quantile(body, raised) * jnp.where(is_small, 1 + 1 / small, 1),

@@ -6,6 +6,7 @@ from oracle import design, exact_fit, regression
 from scipy import stats
 
 import jaxreg
+from jaxreg._jax.records import replace
 
 X, y = regression()
 NEW, NEW_WEIGHTS = regression(seed=1, n=4)[0], np.array([1, 2, 0.5, 4])
@@ -41,6 +42,10 @@ def test_draws_of_new_rows_are_joint(kind):
     misses = np.asarray(law.sample(jax.random.key(0), 20_000))[:, 1] - fitted
     form = np.einsum("ni,ij,nj->n", misses, np.linalg.inv(scale), misses) / 4
     assert stats.kstest(form, stats.f(4, exact.df).cdf).pvalue > 1e-3
+    known_sigma = replace(law, df=np.inf * law.df)
+    misses = np.asarray(known_sigma.sample(jax.random.key(0), 20_000))[:, 1] - fitted
+    form = np.einsum("ni,ij,nj->n", misses, np.linalg.inv(scale), misses)
+    assert stats.kstest(form, stats.chi2(4).cdf).pvalue > 1e-3
 
 
 def test_the_joint_density_of_many_rows_needs_no_square_matrix():
