@@ -73,20 +73,16 @@ class Program:
     def parts(self, condition: Condition, first: int = 0) -> Generator[Part, None, None]:
         """In order, from the replicate `first` on."""
         call, plan = self.compiled
-        stride, x64 = (
-            plan.size * plan.turns * len(self.devices),
-            jax.config.values["jax_enable_x64"],
-        )
+        stride, stop = plan.size * plan.turns * len(self.devices), self.replicates
+        x64 = jax.config.values["jax_enable_x64"]
 
         def run(start: int) -> Part:
             with jax.enable_x64(x64):  # each thread has its own settings
-                done = call(
-                    self.key, condition.numbers, np.uint32(start), np.uint32(self.replicates)
-                )
+                done = call(self.key, condition.numbers, np.uint32(start), np.uint32(stop))
             sums, *rest = jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0)), done)
-            return Part(sums, *jax.tree.map(lambda leaf: leaf[: self.replicates - start], rest))
+            return Part(sums, *jax.tree.map(lambda leaf: leaf[: stop - start], rest))
 
-        starts = range(first, self.replicates, stride)
+        starts = range(first, stop, stride)
         parts = _in_threads(run, starts, threads_for(call, self.budget))
         for start, part in zip(starts, parts, strict=True):
             if not part.is_settled.all():
@@ -104,9 +100,8 @@ class Program:
     def _compile(self, most: Plan) -> tuple[Any, Plan]:
         plan = evened(most, -(-self.replicates // len(self.devices)), self.budget.threads)
         identity = self.identity, plan, self.keep, self.devices
-        return _compiled(
-            _Source(identity, self.devices[0].platform, lambda: self._lower(plan))
-        ), plan
+        source = _Source(identity, self.devices[0].platform, lambda: self._lower(plan))
+        return _compiled(source), plan
 
     def _lower(self, plan: Plan) -> Any:
         count = plan.size * plan.turns

@@ -47,9 +47,8 @@ def traced(protocol: Protocol, condition: Condition) -> Traced:
     # The text cannot say what a Python callback does, so such a program is never reused.
     unique = object() if "callback" in text else None
     trees = jax.tree.structure((condition.numbers, layout.outcome))
-    return Traced(
-        (text, constants, trees, jax.config.values["jax_threefry_partitionable"], unique), layout
-    )
+    bit_order = jax.config.values["jax_threefry_partitionable"]  # it acts only on compiling
+    return Traced((text, constants, trees, bit_order, unique), layout)
 
 
 def _trace(protocol: Protocol, condition: Condition) -> tuple[Any, Trial]:
