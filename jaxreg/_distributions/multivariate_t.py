@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING
 
@@ -19,11 +20,11 @@ from jaxreg._arithmetic.triangular import (
     triangular_root,
     whiten,
 )
-from jaxreg._distributions.student_t import StudentT, with_variance
+from jaxreg._distributions.student_t import StudentT, status_like, with_variance
 from jaxreg._distributions.univariate import as_shape, as_tail, common_type
 from jaxreg._inputs.arrays import as_floats, as_parameters, known, require, same_rank
 from jaxreg._jax.records import record, unchecked
-from jaxreg._special import student, variance_ratio
+from jaxreg._special import student, variance_ratio, variates
 from jaxreg._special.gamma_draws import unit_gamma
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class MultivariateT:
     loc: Float[Array, "*batch k"]
     _factor: Float[Array, "*batch k r"]
     _own: Float[Array, "*batch k"] | None  # the diagonal of any further square block of `factor`
+    _status: Float[Array, " *batch"] = dataclasses.field(repr=False)  # see `status_like`
 
     def __init__(self, df: ArrayLike, loc: ArrayLike, scale_matrix: ArrayLike):
         nu, centre, scale = as_floats(df=df, loc=loc, scale_matrix=scale_matrix)
@@ -68,11 +70,21 @@ class MultivariateT:
             loc=jnp.broadcast_to(centre, batch + centre.shape[-1:]),
             _factor=jnp.broadcast_to(factor, batch + scale.shape[-2:]),
             _own=None,
+            _status=np.zeros(batch, np.float32),
         )
 
     @classmethod
-    def _of(cls, df: Array, loc: Array, factor: Array, own: Array | None = None) -> MultivariateT:
-        return unchecked(cls, df=df, loc=loc, _factor=factor, _own=own)
+    def _of(
+        cls,
+        df: Array,
+        loc: Array,
+        factor: Array,
+        own: Array | None = None,
+        status: Array | None = None,
+    ) -> MultivariateT:
+        return unchecked(
+            cls, df=df, loc=loc, _factor=factor, _own=own, _status=status_like(df, status)
+        )
 
     @property
     def factor(self) -> Float[Array, "*batch k r"]:
@@ -104,7 +116,8 @@ class MultivariateT:
         """Each coordinate on its own."""
         own = [] if self._own is None else [self._own[..., None]]
         scale = norm(jnp.concatenate([*own, self._factor], axis=-1))
-        return StudentT._of(df=self.df[..., None], loc=self.loc, scale=scale)
+        df, status = self.df[..., None], self._status[..., None]
+        return StudentT._of(df=df, loc=self.loc, scale=scale, status=status)
 
     def log_prob(self, x: ArrayLike) -> Float[Array, "..."]:
         """The log density. It is NaN if some coordinates are linear functions of the others.
@@ -182,11 +195,11 @@ def draw_with_mixing(t: MultivariateT, key: Array, shape: tuple[int, ...]) -> tu
     normal_key, gamma_key = jax.random.split(key)
     shape += t.df.shape
     k, r = t._factor.shape[-2:]
-    normal = jax.random.normal(normal_key, (*shape, r if t._own is None else k + r), loc.dtype)
+    normal = variates.normal(normal_key, (*shape, r if t._own is None else k + r), loc.dtype)
     steps = times(t._factor, normal[..., -r:])
     if t._own is not None:
         steps += jnp.broadcast_to(t._own, steps.shape) * normal[..., :k]
-    mixing = jnp.sqrt(unit_gamma(gamma_key, df / 2, shape))
+    mixing = unit_gamma(gamma_key, df / 2, shape).power(0.5)
     draws = loc + steps / mixing[..., None]
     return jnp.where(valid[..., None], draws, jnp.nan), jnp.where(valid, mixing, jnp.nan)
 

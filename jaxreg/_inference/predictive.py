@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from jaxreg._distributions.student_t import StudentT
 from jaxreg._distributions.univariate import as_shape
 from jaxreg._inference.projection import centred
 from jaxreg._jax.records import record
+from jaxreg._special import variates
 from jaxreg._special.gamma_draws import unit_gamma
 
 if TYPE_CHECKING:
@@ -52,10 +54,7 @@ class Shared:
 class Prediction(RowwiseT):
     """Every method but `sample` treats the rows one by one."""
 
-    _shared: Shared
-
-    def _alone(self) -> StudentT:
-        return StudentT._of(df=self.df, loc=self.loc, scale=self.scale)
+    _shared: Shared = dataclasses.field(repr=False)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... r"]:
         """Joint draws, of shape `shape + self.shape`. The rows of one share a `β` and a `σ`."""
@@ -70,7 +69,7 @@ def _draw(law: Prediction, key: Array, shape: tuple[int, ...]) -> Array:
     valid, p = (law.scale >= 0) & (shared.s > 0)[..., None], shared.rows.shape[-1]
     gamma_key, beta_key, own_key = jax.random.split(key, 3)
     with jax.numpy_rank_promotion("allow"):
-        z = jax.random.normal(beta_key, (*whole[:-1], p + 1), dtype)
+        z = variates.normal(beta_key, (*whole[:-1], p + 1), dtype)
         slopes = times(shared.inverse.mT, z[..., 1:])
         level = lax.stop_gradient(shared.level_variance > 0)
         level = jnp.where(level, jnp.sqrt(jnp.where(level, shared.level_variance, 1)), 0)
@@ -79,9 +78,8 @@ def _draw(law: Prediction, key: Array, shape: tuple[int, ...]) -> Array:
         )
         if shared.weights is not None:
             weights = jnp.where(shared.weights > 0, shared.weights, 1).astype(dtype)
-            steps += jax.random.normal(own_key, whole, dtype) * lax.rsqrt(weights)
+            steps += variates.normal(own_key, whole, dtype) * lax.rsqrt(weights)
         half = lax.expand_dims(law.df[..., :1] / 2, range(len(shape)))
-        sigma = jnp.where(shared.s > 0, shared.s, 1)[..., None] * lax.rsqrt(
-            unit_gamma(gamma_key, half, (*whole[:-1], 1))
-        )
+        precision = unit_gamma(gamma_key, half, (*whole[:-1], 1))
+        sigma = jnp.where(shared.s > 0, shared.s, 1)[..., None] * precision.power(-0.5)
         return jnp.where(valid, jnp.where(valid, law.loc, 0) + sigma * steps, jnp.nan)
