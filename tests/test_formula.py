@@ -145,6 +145,19 @@ def test_a_float32_column_keeps_its_rounding_through_a_formula(text):
     assert caught.value.status == jaxreg.Status.RANK_DEFICIENT
 
 
+@pytest.mark.parametrize("term", ["t", "center(t)", "I(t - 1.7e9)", "np.log(t - 1.6e9)"])
+def test_float32_rows_are_refused_where_their_rounding_matters(term):
+    for step, matters in ((25, True), (2.5e6, False)):
+        frame = pd.DataFrame({"t": 1.7e9 + step * np.arange(24), "y": np.arange(24) + FRAME.y})
+        fitted = formula.fit(f"y ~ {term}", frame)
+        for predict in (fitted.predict, fitted.predict_mean):
+            if matters:
+                with pytest.raises(ValueError, match="too coarse.*column 't'"):
+                    predict(frame.astype("float32"))
+            else:
+                assert_allclose(predict(frame.astype("float32")).loc, predict(frame).loc, atol=1e-3)
+
+
 def test_its_posterior_refuses_untransformed_columns():
     post = formula.fit("y ~ np.log(x)", FRAME).posterior
     for new in (FRAME[["x"]], FRAME.x):

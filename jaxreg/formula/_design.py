@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxreg._inputs.digits import eps_of
 from jaxreg._report.table import listing
 from jaxreg.formula._frames import Kind, as_column, convert, kind_of, names_of, pd, select
 from jaxreg.formula._parsing import advice_for, as_python_reads, formulaic, parse, variables
+from jaxreg.formula._rounding import neighbours
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,16 @@ class Design:
         _check_finite(matrix, self.spec.column_names, table.index)
         X[complete] = matrix[:, self.intercept :]
         return X
+
+    def changes_by_rounding(self, frame: Any, X: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """For each narrow column of a frame that `encode` gave `X` for, how far that may be off."""
+        table = select(frame, self.kinds)
+        for name, eps in zip(table, eps_of(table, table), strict=False):
+            if eps and self.kinds[name] == "number":
+                values = table[name].to_numpy(float, na_value=np.nan)
+                for moved in neighbours(values, eps, self.columns[name].to_numpy()):
+                    with contextlib.suppress(ValueError):  # as a factor, it has no neighbours
+                        yield name, self.encode(table.assign(**{name: moved})) - X
 
     @functools.cached_property
     def _depend_on_other_rows(self) -> list[str]:

@@ -18,6 +18,7 @@ from jaxreg._model.priors import Prior, as_prior
 from jaxreg._report.table import Table, Tabular
 from jaxreg.formula._design import Design, build, row_values
 from jaxreg.formula._frames import UNITS, nearest, pd, select
+from jaxreg.formula._rounding import check_rounding
 
 if TYPE_CHECKING:
     from jaxreg._inference.hypotheses import FTest
@@ -89,11 +90,11 @@ class Fit(Tabular):
             weights = row_values(
                 table[weights] if isinstance(weights, str) else weights, table, "weights"
             )
-        return jaxreg.predict(self.posterior, self.design.encode(frame), weights=weights)
+        return self._predict(jaxreg.predict, frame, weights=weights)
 
     def predict_mean(self, frame: Any) -> jaxreg.StudentT:
         """The regression function at each row."""
-        return jaxreg.predict_mean(self.posterior, self.design.encode(frame))
+        return self._predict(jaxreg.predict_mean, frame)
 
     def influence(self) -> Any:
         """The diagnostics of `jaxreg.influence`, as a pandas frame under the rows' own labels."""
@@ -109,6 +110,12 @@ class Fit(Tabular):
         """For each of `design.rows`, its prediction from the others."""
         design = self.design
         return jaxreg.leave_one_out(self.posterior, design.X, design.y, weights=design.weights)
+
+    def _predict(self, predict: Any, frame: Any, **options: Any) -> jaxreg.StudentT:
+        X = self.design.encode(frame)
+        law = predict(self.posterior, X, **options)
+        check_rounding(self.posterior, law, self.design.changes_by_rounding(frame, X))
+        return law
 
     def _rows(self, combinations: Sequence[Combination | Sequence[Combination]]) -> np.ndarray:
         unit = dict(zip(self.names, np.eye(len(self.names)), strict=True))
