@@ -152,7 +152,7 @@ def test_float32_rows_are_refused_where_their_rounding_matters(term):
         fitted = formula.fit(f"y ~ {term}", frame)
         for predict in (fitted.predict, fitted.predict_mean):
             if matters:
-                with pytest.raises(ValueError, match="too coarse.*column 't'"):
+                with pytest.raises(ValueError, match=r"too coarse.*column 't'"):
                     predict(frame.astype("float32"))
             else:
                 assert_allclose(predict(frame.astype("float32")).loc, predict(frame).loc, atol=1e-3)

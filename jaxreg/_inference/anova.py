@@ -48,11 +48,13 @@ class Anova(Tabular):
     intercept: bool = static()
     names: tuple[str, ...] | None = static()
     """Of the coefficients, if they had any."""
+    term_names: tuple[str, ...] | None = static()
+    """Of a formula's terms."""
 
     def table(self, names: Sequence[str] | None = None) -> Table:
         """With a name for each term."""
         if names is None:
-            names = [
+            names = self.term_names or [
                 " + ".join(
                     self.names[j] if self.names else f"x{j + 1 - self.intercept}" for j in term
                 )
@@ -77,11 +79,11 @@ class Anova(Tabular):
         return Table("Sequential analysis of variance", rows, tails=["p"])
 
 
-def anova(post: Posterior, *, terms: Sequence[Sequence[int]] | None = None) -> Anova:
+def anova(post: Any, *, terms: Sequence[Sequence[int]] | None = None) -> Anova:
     """Add the terms in order, and test each against the full model's residual, as R does.
 
-    A term is a group of coefficient indices; by default each slope is one. The intercept, and any
-    slope that is in no term, are in the model from the start.
+    A term is a group of coefficient indices. By default each slope is one, and a formula's fit has
+    its own. The intercept, and any slope that is in no term, are in the model from the start.
 
     >>> print(jaxreg.anova(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 7.0])))
     Sequential analysis of variance
@@ -91,9 +93,10 @@ def anova(post: Posterior, *, terms: Sequence[Sequence[int]] | None = None) -> A
     Residual   2   1.075   0.5375      -       -
     Total      -   18.19        -      -       -
     """
+    own = getattr(post, "terms", {}) if terms is None else {}
     post = as_reference(post, "anova")
     if terms is None:
-        terms = [[j] for j in range(post.intercept, n_coefficients(post))]
+        terms = list(own.values()) or [[j] for j in range(post.intercept, n_coefficients(post))]
     if not isinstance(terms, Sequence | np.ndarray):
         raise TypeError("terms must be groups of coefficient indices, as in [[1], [2, 3]].")
     groups = tuple(as_indices(term, n_coefficients(post), "A term") for term in terms)
@@ -102,7 +105,7 @@ def anova(post: Posterior, *, terms: Sequence[Sequence[int]] | None = None) -> A
         raise ValueError("Index 0 is the intercept, which is no term. The slopes start at 1.")
     if not all(groups):
         raise ValueError("Every term needs at least one index, as in terms=[[1], [2, 3]].")
-    return replace(_anova(post, groups), names=post.names)
+    return replace(_anova(post, groups), names=post.names, term_names=tuple(own) or None)
 
 
 @functools.partial(batched, static=(1,))
@@ -134,4 +137,5 @@ def _anova(post: Posterior, terms: Terms) -> Anova:
         terms=terms,
         intercept=post.intercept,
         names=None,
+        term_names=None,
     )

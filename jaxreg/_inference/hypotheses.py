@@ -14,13 +14,14 @@ from jaxreg._arithmetic.reductions import matmul, total
 from jaxreg._arithmetic.triangular import norm
 from jaxreg._distributions.multivariate_t import MultivariateT, squared_distance
 from jaxreg._distributions.scaled_f import F
+from jaxreg._distributions.student_t import StudentT
 from jaxreg._inference.prediction import raise_if_blurred
 from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
 from jaxreg._inputs.digits import in_two_words
 from jaxreg._inputs.frames import column_labels
 from jaxreg._inputs.names import by_label, matched
 from jaxreg._inputs.options import as_indices
-from jaxreg._jax.records import is_traced, record, show
+from jaxreg._jax.records import is_traced, record, replace, show
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
 from jaxreg._model.batch import batched, nan_unless
 from jaxreg._model.posterior import (
@@ -69,9 +70,21 @@ def contrast(post: Posterior, L: ArrayLike) -> MultivariateT:
     >>> print(jaxreg.contrast(post, [0, 1]).marginals.sf(1.0).round(3))  # P(slope > 1)
     [0.934]
     """
-    law, is_blurred = _contrast(post, *_as_contrasts(L, as_posterior(post)))
+    post = as_posterior(post)
+    law, is_blurred = _contrast(post, *_as_contrasts(L, post))
     raise_if_blurred(is_blurred)
     return law
+
+
+def each_contrast(post: Posterior, L: np.ndarray, constants: np.ndarray) -> StudentT:
+    """Each row of `L @ β - constants` by itself, so the rows may depend on each other."""
+    law = _contrast(post, in_two_words(L, post.s.dtype), None, np.True_)[0].marginals
+    return replace(shifted(law, constants), scale=nan_unless(~np.isnan(constants), law.scale))
+
+
+def shifted(law: Any, constants: np.ndarray) -> Any:
+    """The distribution of one fit's contrasts, less these."""
+    return replace(law, loc=law.loc - constants.astype(law.loc.dtype)) if constants.any() else law
 
 
 def f_test(
@@ -88,7 +101,8 @@ def f_test(
     >>> jaxreg.f_test(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]))
     FTest(statistic=36.125, df1=1, df2=2, p_value=0.026583)
     """
-    k = n_coefficients(as_posterior(post))
+    post = as_posterior(post)
+    k = n_coefficients(post)
     if indices is not None and L is not None:
         raise TypeError("Give indices or L, not both.")
     if L is None:

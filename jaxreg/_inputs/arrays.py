@@ -104,7 +104,7 @@ def _is_weak(value: Any) -> bool:
 def _on_host(value: Any, name: str) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype != object:
         return value
-    if hasattr(value, "toarray"):
+    if hasattr(type(value), "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     _check_columns(value, name)
     try:

@@ -36,8 +36,11 @@ def eps_of(given: Any, array: Any) -> np.ndarray:
     """For each column, the relative spacing of its own type if that is narrow, or else 0."""
     is_plain = isinstance(given, np.ndarray | jax.Array | list | tuple)
     types = [array.dtype.name] if is_plain else column_types(given)
-    eps = np.array([_EPS.get(name.removesuffix("[pyarrow]"), 0.0) for name in types])
-    return np.broadcast_to(eps, array.shape[1:] or (1,))
+    return np.broadcast_to(np.array(list(map(eps_of_type, types))), array.shape[1:] or (1,))
+
+
+def eps_of_type(name: str) -> float:
+    return _EPS.get(name.removesuffix("[pyarrow]"), 0.0)
 
 
 def is_wider(array: Any, dtype: np.dtype) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import difflib
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from jaxreg._inputs.frames import Names, column_labels, column_names, entry_names, take_columns
@@ -31,6 +33,26 @@ def positions(wanted: Names, found: Names, what: str) -> list[int]:
             "Rename them, or pass .to_numpy() to go by position."
         )
     return [place[name] for name in wanted]
+
+
+def nearest(name: str, available: Iterable[str]) -> str:
+    """A sentence that suggests what a misspelt name meant, if anything is close."""
+    by_case = {option.casefold(): option for option in available}
+    close = difflib.get_close_matches(name.casefold(), by_case, n=1, cutoff=0.5)
+    if not close:
+        return ""
+    meant = by_case[close[0]]
+    quoting = f" Inside a call, write `{meant}`." if meant.startswith(f"{name}.") else ""
+    return f" Did you mean {meant!r}?{quoting}"
+
+
+def position_of(name: str, available: Names) -> int:
+    """Of the one column with this name."""
+    if name not in available:
+        raise ValueError(f"There is no column {name!r}.{nearest(name, available)}")
+    if available.count(name) > 1:
+        raise ValueError(f"More than one column is called {name!r}. Rename them.")
+    return available.index(name)
 
 
 def matched(value: Any, names: Names | None, what: str) -> Any:

@@ -37,7 +37,8 @@ class Table:
 
     def to_frame(self) -> Any:
         """Every row, at full precision, as a pandas data frame."""
-        return optional("pandas", "formula").DataFrame({name: self[name] for name in self.columns})
+        columns = {name: self[name] for name in self.columns}
+        return optional("pandas", "formula").DataFrame(columns).infer_objects()
 
     def __repr__(self) -> str:
         cells = self._cells()
@@ -115,6 +116,17 @@ def long_form(
     values = {heading: np.array(labels, object), **columns}
     flat = {name: np.broadcast_to(column, shape).ravel() for name, column in values.items()}
     return dict(zip(names, members, strict=True)) | flat
+
+
+def interval_headings(level: Any) -> tuple[str, str]:
+    """For example '2.5%' and '97.5%'."""
+    return f"{50 - 50 * float(level):.6g}%", f"{50 + 50 * float(level):.8g}%"
+
+
+def digits_to_show(size_over_se: np.ndarray) -> np.ndarray:
+    """A tight interval needs more digits than usual for its ends to differ."""
+    digits = np.log10(np.clip(np.abs(np.nan_to_num(size_over_se)), 10, 1e12)).astype(int) + 3
+    return np.minimum(digits, np.finfo(size_over_se.dtype).precision + 1).ravel()
 
 
 def listing(items: Sequence[Any], noun: str = "", most: int = 5) -> str:

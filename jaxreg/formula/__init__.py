@@ -1,5 +1,6 @@
 """Formulas and data frames, on formulaic. A formula is code: never take one from a stranger."""
 
-from jaxreg.formula._fit import Fit, compare, fit
+from jaxreg.formula._compare import compare
+from jaxreg.formula._fit import Fit, fit
 
 __all__ = ["Fit", "compare", "fit"]

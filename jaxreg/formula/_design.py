@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxreg._inputs.arrays import as_numbers
-from jaxreg._inputs.data import MAX_PREDICTORS
-from jaxreg._inputs.digits import eps_of
+from jaxreg._inputs.frames import table_names
 from jaxreg._report.table import listing
-from jaxreg.formula._frames import Kind, as_column, convert, kind_of, names_of, pd, select
-from jaxreg.formula._parsing import advice_for, as_python_reads, formulaic, parse, variables
-from jaxreg.formula._rounding import neighbours
+from jaxreg.formula._aliasing import Aliasing, find_aliasing
+from jaxreg.formula._columns import NUMERIC, UNITS, Columns, as_series, kind_of, like, pd, read
+from jaxreg.formula._evaluation import Evaluator, Outcome
+from jaxreg.formula._expression import Expression
+from jaxreg.formula._factors import Factor, Numeric, learn, unknown_levels
+from jaxreg.formula._layout import Layout, lay_out
+from jaxreg.formula._parsing import parse
+from jaxreg.formula._rounding import inherited_eps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,170 +32,181 @@ class Design:
     eps: tuple[np.ndarray, np.ndarray]  # of the columns of X and of y, where they came narrow
     rows: Any  # the frame's own labels
     dropped: int
-    columns: Any  # as the formula saw them
-    kept: np.ndarray  # which of the frame's rows these are
+    table: Columns  # the columns that the formula uses, with all their rows
+    kept: np.ndarray  # which of those rows count
     response: str
-    spec: Any
-    kinds: dict[str, Kind]
-    context: Mapping[str, Any]
+    factors: dict[Factor, Evaluator]
+    layout: Layout
+    aliasing: Aliasing
 
     @property
     def intercept(self) -> bool:
-        return _has_intercept(self.spec)
+        return self.layout.intercept
+
+    @property
+    def predictors(self) -> list[str]:
+        """The columns on the right-hand side."""
+        return _columns_of(one.expression for one in self.factors.values())
+
+    @property
+    def in_days(self) -> list[str]:
+        """The predictors that are dates or durations, and are used as numbers."""
+        numeric = [one.expression for f, one in self.factors.items() if isinstance(f, Numeric)]
+        names = _columns_of(one for one in numeric if ".dt." not in one.label)
+        return [name for name in names if kind_of(self.table.series[name]) in UNITS]
 
     def beside_rows(self, column: Any) -> Any:
         """One of the formula's columns by name, or the rows that count of a column of the frame."""
         if isinstance(column, str):
-            if column not in self.columns:
+            if column not in self.table.series:
                 raise ValueError(f"{column!r} is not in the formula. Pass frame[{column!r}].")
-            return self.columns[column]
+            return self.table.series[column][self.kept].rename(column)
         if (
             isinstance(column, pd.Series)
             and column.index.is_unique
             and self.rows.isin(column.index).all()
         ):
             return column.loc[self.rows]
-        column = pd.Series(as_column(column))
-        return column[self.kept] if len(column) == len(self.kept) else column
+        series = as_series(column, "").rename(getattr(column, "name", None))
+        return series[self.kept] if len(series) == len(self.kept) else series
+
+    def sweep(self, size: int) -> Any:
+        """Even steps over the range of the one predictor, if there is one with values between."""
+        has_levels = any(
+            one.expression.is_column and not isinstance(factor, Numeric)
+            for factor, one in self.factors.items()
+        )
+        if has_levels or len(self.predictors) != 1:
+            return None
+        column = self.beside_rows(self.predictors[0])
+        if kind_of(column) == "date":
+            steps = pd.date_range(column.min(), column.max(), periods=size, unit=column.dt.unit)
+        elif kind_of(column) in NUMERIC:
+            steps = np.linspace(float(column.min()), float(column.max()), size)
+        else:
+            return None
+        return pd.Series(steps, name=column.name)
+
+    def entries(self, factor: Factor) -> np.ndarray:
+        """Of the rows that were fitted."""
+        return factor.entries(self.factors[factor].run(self.table, self.kept).values, self.kept)
+
+    def read(self, frame: Any) -> Columns:
+        """The predictors of a new frame, in the types that they had in the fit."""
+        table = like(read(frame, self.predictors), self.table.series)
+        for evaluator in self.factors.values():
+            _check_categories(evaluator.expression, table, self.table)
+        return table
 
     def encode(self, frame: Any) -> np.ndarray:
-        """A row for each row given, of NaN where a value is missing."""
-        if unstable := self._depend_on_other_rows:
-            raise ValueError(
-                f"{' or '.join(map(repr, unstable[:3]))} depends on the other rows, so new rows "
-                "cannot be encoded as in the fit. Use center(), scale() or standardize(), or "
-                "compute the column beforehand."
-            )
-        table = select(frame, self.kinds)
-        complete = table.notna().all(axis=1).to_numpy()
+        """A row of `X` for each row given, of NaN where a value is missing."""
+        table = frame if isinstance(frame, Columns) else self.read(frame)
+        _refuse_to_read_other_rows(self.read_other_rows)
+        evaluators = self.factors.values()
+        counts = ~table.gaps(name for one in evaluators for name in one.expression.required)
         X = np.full((len(table), self.X.shape[1]), np.nan)
-        if not complete.any():
+        if not counts.any():
             return X
-        table = table[complete]
-        for name, kind in self.kinds.items():
-            if kind not in ("level", "code") and (found := kind_of(table[name], name)) != kind:
-                raise TypeError(
-                    f"Column {name!r} held {kind}s in the fit, but holds {found}s here."
-                )
-        matrix = self._evaluate(_converted(table, self.kinds), table.index)
-        _check_finite(matrix, self.spec.column_names, table.index)
-        X[complete] = matrix[:, self.intercept :]
+        _check_finite(table, counts)
+        outcomes = {one: one.run(table, counts) for one in evaluators}
+        # The fit may have had no gap to show what a term fills one from.
+        filling = [one for one in evaluators if table.gaps(one.expression.filled).any()]
+        _refuse_to_read_other_rows([one for one in filling if one.reads_other_rows(table, counts)])
+        for one in filling:
+            counts = counts & ~one.gaps(outcomes[one], table, counts)
+        entries = {}
+        for factor, one in self.factors.items():
+            one.check_defined(outcomes[one].values, table, counts)
+            entries[factor] = factor.entries(outcomes[one].values, counts)
+        X[counts] = self.layout.predictors(entries, int(counts.sum()))
+        self._check_estimable(X, table)
         return X
 
-    def changes_by_rounding(self, frame: Any, X: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        """For each narrow column of a frame that `encode` gave `X` for, how far that may be off."""
-        table = select(frame, self.kinds)
-        for name, eps in zip(table, eps_of(table, table), strict=False):
-            if eps and self.kinds[name] == "number":
-                values = table[name].to_numpy(float, na_value=np.nan)
-                for moved in neighbours(values, eps, self.columns[name].to_numpy()):
-                    with contextlib.suppress(ValueError):  # as a factor, it has no neighbours
-                        yield name, self.encode(table.assign(**{name: moved})) - X
-
     @functools.cached_property
-    def _depend_on_other_rows(self) -> list[str]:
-        """Columns such as `x - x.mean()`, which would be encoded differently in a new frame."""
-        computed = [
-            at[0] - self.intercept
-            for term, at in self.spec.term_indices.items()
-            if any(factor.eval_method.value == "python" for factor in term.factors)
-        ]
-        if not computed:
-            return []
-        # Alone, a row is its own mean, minimum and maximum. A column's two ends cannot both be.
-        columns = [*self.X.T[computed], *self.columns.select_dtypes("number").to_numpy().T]
-        ends = {int(end(column)) for column in columns for end in (np.argmin, np.argmax)}
-        spread = np.linspace(len(self.X) - 1, 0, min(9, max(len(self.X) // 2, 1))).astype(int)
-        slack, names = 1e-9 * np.abs(self.X).max(0), self.spec.column_names[self.intercept :]
-        for rows in [spread, *(np.array([row]) for row in sorted(ends))]:
-            try:
-                apart = self._evaluate(
-                    self.columns.iloc[rows].reset_index(drop=True), self.rows[rows]
+    def read_other_rows(self) -> list[Evaluator]:
+        """Factors such as `x - x.mean()`, which would be encoded differently in a new frame."""
+        return [one for one in self.factors.values() if one.reads_other_rows(self.table, self.kept)]
+
+    def with_intercept(self, X: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.ones((len(X), int(self.intercept))), X])
+
+    def _check_estimable(self, X: np.ndarray, table: Columns) -> None:
+        if self.aliasing.kept.all():
+            return
+        if (unknown := ~self.aliasing.is_estimable(self.with_intercept(X))).any():
+            row = int(unknown.argmax())
+            cell = [
+                f"{name} = {table.series[name].iloc[[row]].tolist()[0]!r}"
+                for name in _columns_of(
+                    one.expression for f, one in self.factors.items() if not isinstance(f, Numeric)
                 )
-            except (ValueError, formulaic.errors.FormulaicError):
-                return [names[j] for j in computed]
-            agrees = (np.abs(apart[:, self.intercept :] - self.X[rows]) <= slack).all(0)
-            if not agrees.all():
-                return [names[j] for j in np.flatnonzero(~agrees)]
-        return []
-
-    def _evaluate(self, table: Any, labels: Any) -> np.ndarray:
-        return np.asarray(_materialise(self.spec, table, labels, self.context), float)
-
-
-def build(formula: str, frame: Any, weights: Any, context: Mapping[str, Any]) -> Design:
-    by_name = isinstance(weights, str)
-    parsed = parse(formula, [name for name in names_of(frame) if not (by_name and name == weights)])
-    available = set(names_of(frame))
-    responses, predictors = (
-        variables(side, available, context) for side in (parsed.lhs, parsed.rhs)
-    )
-    table = select(frame, [*responses, *predictors, *[weights] * by_name])
-    w = (
-        None
-        if weights is None
-        else row_values(table[weights] if by_name else weights, table, "weights")
-    )
-    complete = table.notna().all(axis=1).to_numpy() & (w is None or ~np.isnan(w))
-    kept = complete & (w is None or w != 0)
-    if not kept.any():
-        empty = [repr(name) for name in table if len(table) and table[name].isna().all()]
-        where = f" Every value is missing in {listing(empty, 'column')}." if empty else ""
-        raise ValueError(
-            f"No row is left once those with missing values or zero weight are dropped.{where}"
-        )
-    if not kept.all():
-        table, w = table[kept], None if w is None else w[kept]
-    if w is not None and not (valid := (w > 0) & (w < np.inf)).all():
-        rows = listing(table.index[~valid].tolist(), "row")
-        raise ValueError(f"Weights must be finite and not negative, unlike those of {rows}.")
-
-    kinds = {
-        name: kind_of(table[name], name, asked) for name, asked in (responses | predictors).items()
-    }
-    columns = _converted(table, kinds)
-    for name, asked in predictors.items():
-        if (asked or kinds[name] == "level") and columns[name].nunique() > MAX_PREDICTORS:
+            ]
             raise ValueError(
-                f"Column {name!r} has {columns[name].nunique():,} levels, and the limit is "
-                f"{MAX_PREDICTORS:,} coefficients. Leave it out if it only identifies rows."
+                f"The data cannot determine the prediction in {table.name_rows(unknown)}: the fit "
+                f"saw no such combination of levels as {listing(cell)}. Drop those rows, or fit a "
+                "formula without the interaction or the nested factor."
             )
-    _check_context(formula, context, available)
-    left, right = _materialise(
-        parsed, columns, table.index, context, output="numpy", na_action="raise"
-    )
-    if left.shape[1] != 1 or left.model_spec.factor_contrasts:
-        raise ValueError(f"The response, {parsed.lhs}, must be one column of numbers.")
-    y, matrix, spec = np.asarray(left, float), np.asarray(right, float), right.model_spec
-    _check_finite(y, left.model_spec.column_names, table.index)
-    _check_finite(matrix, spec.column_names, table.index)
-    if single := [str(term) for term, indices in spec.term_indices.items() if not indices]:
-        raise ValueError(f"There is only one level in {listing(single, 'term')}. Leave it out.")
+
+
+def build(
+    formula: str, frame: Any, weights: Any, context: Mapping[str, Any], *, leave_out: bool = True
+) -> Design:
+    """`leave_out` is for the columns that nested factors and empty cells make redundant."""
+    reserved = [weights] if isinstance(weights, str) else []
+    response, terms = parse(formula, table_names(frame), context, reserved)
+    predictors = list(dict.fromkeys(one for term in terms for one in term.factors))
+    expressions = list(dict.fromkeys([response, *predictors]))
+    table = read(frame, [*_columns_of(expressions), *reserved])
+    w = None if weights is None else row_values(weights, table, "weights")
+    gaps = table.gaps(name for one in expressions for name in one.required)
+    gaps |= w is not None and np.isnan(w)
+    wanted = ~gaps & (w is None or w != 0)
+    kept, outcomes = _evaluate(expressions, table, wanted, context)
+    rows = slice(None) if kept.all() else kept
+    if w is not None and (invalid := kept & ~((w > 0) & (w < np.inf))).any():
+        where = table.name_rows(invalid)
+        raise ValueError(f"Weights must be finite and not negative, unlike those of {where}.")
+
+    learnt = {
+        one.expression: (one, *learn(one.expression, outcome.values, rows, table))
+        for one, outcome in outcomes.items()
+    }
+    _, of_y, y = learnt[response]
+    if not isinstance(of_y, Numeric) or y.shape[1] != 1:
+        raise ValueError(f"The response, {response.label}, must be one column of numbers.")
+    layout = lay_out(terms, {one: learnt[one][1] for one in predictors})
+    entries = {factor: found for _, factor, found in learnt.values()}
+    factors = {learnt[one][1]: learnt[one][0] for one in predictors}
+    X = layout.predictors(entries, len(y))
+    eps = np.zeros(X.shape[1])
+    for block in layout.blocks[layout.intercept :] if table.eps else ():
+        at = np.array(block.indices) - layout.intercept
+        numeric = [factors[f].expression for f, _ in block.parts if isinstance(f, Numeric)]
+        eps[at] = inherited_eps(X[:, at], _columns_of(numeric), table, rows)
     return Design(
-        X=matrix[:, _has_intercept(spec) :],
-        y=y[:, 0],
-        weights=w,
-        eps=(
-            _inherited_eps(spec, matrix, table, context)[_has_intercept(spec) :],
-            _inherited_eps(left.model_spec, y, table, context),
-        ),
-        rows=table.index,
-        dropped=int((~complete).sum()),
-        columns=columns,
+        X=X,
+        y=y[:, 0].copy(),
+        weights=None if w is None else w[rows].copy(),
+        eps=(eps, inherited_eps(y, response.columns, table, rows)),
+        rows=table.labels[rows],
+        dropped=int(gaps.sum() + wanted.sum() - len(y)),
+        table=table,
         kept=kept,
-        response=left.model_spec.column_names[0],
-        spec=spec,
-        kinds={name: kinds[name] for name in predictors},
-        context=context,
+        response=response.label,
+        factors=factors,
+        layout=layout,
+        aliasing=find_aliasing(layout, entries) if leave_out else Aliasing.none(len(layout.names)),
     )
 
 
-def row_values(values: Any, table: Any, name: str) -> np.ndarray:
-    """A number for each row. A labelled series is matched to the rows by its labels."""
-    if isinstance(values, pd.Series) and not values.index.equals(table.index):
-        if not (values.index.is_unique and table.index.isin(values.index).all()):
+def row_values(values: Any, table: Columns, name: str) -> np.ndarray:
+    """A number for each row. It may be a column's name, and a series is matched by its labels."""
+    if isinstance(values, str):
+        values = table.series[values]
+    elif isinstance(values, pd.Series) and not values.index.equals(table.labels):
+        if not (values.index.is_unique and table.labels.isin(values.index).all()):
             raise ValueError(f"The labels of {name} are not the frame's. Pass {name}.to_numpy().")
-        values = values.loc[table.index]
+        values = values.loc[table.labels]
     numbers = np.asarray(as_numbers(values, name), float)
     if numbers.shape != (len(table),):
         raise ValueError(
@@ -202,108 +215,60 @@ def row_values(values: Any, table: Any, name: str) -> np.ndarray:
     return numbers
 
 
-def _inherited_eps(
-    spec: Any, matrix: np.ndarray, table: Any, context: Mapping[str, Any]
-) -> np.ndarray:
-    """A term keeps the rounding of its columns beside their spread, even if it centres them."""
+def _evaluate(
+    expressions: list[Expression], table: Columns, counts: np.ndarray, context: Mapping[str, Any]
+) -> tuple[np.ndarray, dict[Evaluator, Outcome]]:
+    """The rows that count once lags have dropped theirs, and the factors, learnt from those."""
+    found: dict[Expression, tuple[Evaluator, Outcome]] = {}
+    while True:
+        if not counts.any():
+            empty = [repr(name) for name in table.series if len(table) and table.gaps([name]).all()]
+            where = f" Every value is missing in {listing(empty, 'column')}." if empty else ""
+            raise ValueError(
+                f"No row is left once those with missing values or zero weight are dropped.{where}"
+            )
+        gaps = np.zeros_like(counts)
+        for expression in expressions:
+            if expression not in found or found[expression][0].states:
+                one = Evaluator(expression, context)
+                found[expression] = one, one.run(table, counts)
+                if expression.code is not None:
+                    gaps |= one.gaps(found[expression][1], table, counts)
+        if not gaps.any():
+            break
+        counts = counts & ~gaps
+    _check_finite(table, counts)
+    for one, outcome in found.values():
+        if one.expression.code is not None:
+            one.check_defined(outcome.values, table, counts)
+    return counts, dict(found.values())
 
-    def size_over_spread(values: np.ndarray) -> np.ndarray:
-        spread = values.std(0)
-        return np.hypot(values.mean(0) / np.where(spread > 0, spread, np.inf), 1)
 
-    own, eps = dict(zip(table, eps_of(table, table), strict=True)), np.zeros(matrix.shape[1])
-    if not any(own.values()):
-        return eps
-    for term, at in spec.term_indices.items():
-        for name, as_levels in variables([term], set(table), context).items():
-            if own[name] and not as_levels:
-                kept = size_over_spread(table[name].to_numpy(float)) / size_over_spread(
-                    matrix[:, at]
-                )
-                eps[at] = np.maximum(eps[at], own[name] * np.maximum(kept, 1))
-    return eps
+def _columns_of(expressions: Iterable[Expression]) -> list[str]:
+    return list(dict.fromkeys(name for one in expressions for name in one.columns))
 
 
-def _has_intercept(spec: Any) -> bool:
-    return any(term.degree == 0 for term in spec.terms)
-
-
-def _check_context(formula: str, context: Mapping[str, Any], columns: set[str]) -> None:
-    for name in {*re.findall(r"\w+", formula)} & {*context} - columns:
-        if isinstance(context[name], pd.Series):
-            raise TypeError(
-                f"context[{name!r}] is a series, whose rows could be mismatched. Make it a column "
-                "of the frame, or pass .to_dict() if it is a table to look values up in."
+def _check_finite(table: Columns, counts: np.ndarray) -> None:
+    for name, column in table.series.items():
+        if kind_of(column) == "number" and (bad := np.isinf(column.to_numpy()) & counts).any():
+            raise ValueError(
+                f"{name!r} is infinite in {table.name_rows(bad)}. Mend or drop those rows."
             )
 
 
-class _Materializer(formulaic.materializers.PandasMaterializer):  # type: ignore[name-defined]
-    """formulaic takes an unknown level for the baseline and only warns, which threads can miss."""
-
-    INTERFACE_EXPLICIT_OVERRIDES = False
-
-    def _encode_evaled_factor(
-        self, factor: Any, spec: Any, drop_rows: Any, reduced_rank: bool = False
-    ) -> Any:
-        is_known = self._check_levels(factor, spec, "which the fit did not see")
-        encoded = super()._encode_evaled_factor(factor, spec, drop_rows, reduced_rank)
-        if not is_known:
-            self._check_levels(factor, spec, "which its levels= leaves out")
-        return encoded
-
-    @staticmethod
-    def _check_levels(factor: Any, spec: Any, fault: str) -> bool:
-        levels = spec.encoder_state.get(factor.expr, (None, {}))[1].get("categories")
-        if levels is None:
-            return False
-        known, found = set(levels), pd.Series(factor.values.__wrapped__).dropna().unique().tolist()
-        if unseen := [repr(level) for level in found if level not in known]:
-            raise ValueError(
-                f"{factor.expr!r} has {listing(unseen, 'level')}, {fault}. It knows "
-                f"{listing(list(map(repr, levels)), most=10)}. Drop those rows, or recode them."
-            )
-        return True
+def _check_categories(expression: Expression, new: Columns, fitted: Columns) -> None:
+    """A category that the fit's column lacked has no place in its order, and no code."""
+    for name in expression.columns:
+        if kind_of(old := fitted.series[name]) == "category" and not expression.is_column:
+            known = old.cat.categories.tolist()
+            unseen = new.series[name].cat.categories.tolist()[len(known) :]
+            if unseen and (old.cat.ordered or ".cat." in expression.label):
+                raise ValueError(unknown_levels(name, unseen, known, "the fit did not see"))
 
 
-def _materialise(
-    spec: Any, table: Any, labels: Any, context: Mapping[str, Any], **options: Any
-) -> Any:
-    try:
-        with np.errstate(all="ignore"):
-            return _Materializer(table, context=context).get_model_matrix(spec, **options)
-    except formulaic.errors.FactorEvaluationError as error:
-        raise type(error)(f"{error}{advice_for(str(error))}") from None
-    except ValueError as error:
-        if factor := re.search(r"nulls in `(.*)`: `.* contains null values", str(error)):
-            with np.errstate(all="ignore"):
-                defined = _alone(factor[1], table, context).index
-            rows = listing(labels.delete(defined).tolist(), "row")
-            raise ValueError(
-                f"{factor[1]!r} is undefined in {rows}. Mend or drop those rows."
-            ) from None
-        raise
-
-
-def _converted(table: Any, kinds: Mapping[str, Kind]) -> Any:
-    columns = {name: convert(table[name], kind) for name, kind in kinds.items()}
-    for name, values in columns.items():
-        if kinds[name] == "number":
-            _check_finite(values[:, None], [name], table.index)
-    columns = {as_python_reads(name): values for name, values in columns.items()} | columns
-    return pd.DataFrame(columns, index=pd.RangeIndex(len(table)), copy=False)
-
-
-def _check_finite(matrix: np.ndarray, names: Any, labels: Any) -> None:
-    if not np.isfinite(matrix).all():
-        bad = ~np.isfinite(matrix)
-        j = int(bad.any(0).argmax())
-        rows = listing(labels[bad[:, j]].tolist(), "row")
+def _refuse_to_read_other_rows(evaluators: list[Evaluator]) -> None:
+    if labels := [repr(one.expression.label) for one in evaluators[:3]]:
         raise ValueError(
-            f"{names[j]!r} is infinite or undefined in {rows}. Mend or drop those rows."
+            f"{' or '.join(labels)} depends on the other rows, so new rows cannot be encoded as in "
+            "the fit. Use center(), scale() or standardize(), or compute the column beforehand."
         )
-
-
-def _alone(factor: str, table: Any, context: Mapping[str, Any]) -> Any:
-    """One factor, encoded afresh, in the rows where it is defined."""
-    quoted = f"`{factor}`" if factor in table else f"{{{factor}}}"
-    return formulaic.model_matrix(f"0 + {quoted}", table, context=context)

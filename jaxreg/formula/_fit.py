@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from scipy.linalg import null_space
 
 import jaxreg
+from jaxreg._inference.hypotheses import shifted
 from jaxreg._inputs.data import Labels, as_given
+from jaxreg._jax.records import is_traced
 from jaxreg._model.fit import REFERENCE, fit_or_raise
 from jaxreg._model.posterior import Posterior, as_reference
 from jaxreg._model.priors import Prior, as_prior
-from jaxreg._report.table import Table, Tabular
+from jaxreg._report.table import Table, Tabular, listing
+from jaxreg.formula._columns import UNITS, kind_of, pd, read
+from jaxreg.formula._combinations import Combination, flattened, rows_of, term_named
 from jaxreg.formula._design import Design, build, row_values
-from jaxreg.formula._frames import UNITS, nearest, pd, select
+from jaxreg.formula._marginal import MarginalTests, containing
+from jaxreg.formula._means import Means, marginal_means
 from jaxreg.formula._rounding import check_rounding
+from jaxreg.formula._tables import contrast_table, estimate_table, interval, labels
 
 if TYPE_CHECKING:
     from jaxreg._inference.hypotheses import FTest
-
-Combination = str | Mapping[str, float]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -38,63 +41,162 @@ class Fit(Tabular):
     @property
     def names(self) -> list[str]:
         """Of the coefficients."""
-        return list(self.design.spec.column_names)
+        return list(self.design.layout.names)
 
     @property
     def terms(self) -> dict[str, list[int]]:
         """The coefficient indices of each term, the intercept apart."""
-        return {
-            str(term): list(at) for term, at in self.design.spec.term_indices.items() if term.degree
-        }
+        return {term.label: list(at) for term, at in self.design.layout.terms.items()}
 
     @property
     def dropped(self) -> int:
-        """How many rows had a missing value."""
+        """How many rows had a missing value, or had no earlier row for a lag."""
         return self.design.dropped
 
     def summary(self, *, level: float = 0.95) -> Table:
-        """The coefficient table."""
-        table = jaxreg.summary(self.posterior, self.names, level=level)
-        notes = [
-            f"{self.dropped:,} row{'s' * (self.dropped > 1)} dropped for missing values"
-        ] * bool(self.dropped)
+        """The coefficient table, with intervals that hold `level` of the mass."""
+        design, table = self.design, jaxreg.summary(self.posterior, level=level)
+        columns, notes = dict(table.columns), list(table.notes)
+        if not (kept := design.aliasing.kept).all():
+            notes.append("They add nothing to the others, as a factor is nested or a cell is empty")
+            for name in columns.keys() - {"term"}:
+                columns[name] = np.where(kept, columns[name], np.nan)
+        if self.dropped:
+            rows = "1 row" if self.dropped == 1 else f"{self.dropped:,} rows"
+            notes.append(f"{rows} dropped for missing values")
         notes += [
-            f"{name} is in {UNITS[kind]}"
-            for name, kind in self.design.kinds.items()
-            if kind in UNITS
+            f"{name} is in {UNITS[kind_of(design.table.series[name])]}" for name in design.in_days
         ]
-        return dataclasses.replace(
-            table, title=f"{self.formula}: {table.title}", notes=[*table.notes, *notes]
-        )
+        title = f"{self.formula}: {table.title}"
+        return dataclasses.replace(table, title=title, columns=columns, notes=notes)
 
     def table(self) -> Table:
         return self.summary()
 
-    def anova(self) -> Table:
-        """The sequential analysis of variance, by term."""
-        return jaxreg.anova(self.posterior, terms=list(self.terms.values())).table(list(self.terms))
+    def anova(self, *, kind: int = 1) -> Table:
+        """The analysis of variance, by term.
+
+        Args:
+            kind: 1 tests each term after those before it. 2 tests it after all the terms that do
+                not contain it. 3 tests it after all the others, with factors coded to sum to zero.
+
+        >>> frame = {"y": [1.0, 3.5, 4.0, 7.0, 6.0], "x": [1, 2, 3, 4, 5], "g": list("ababa")}
+        >>> print(jaxreg.formula.fit("y ~ g + x", frame).anova(kind=2)["F"][:2].round(1))
+        [ 11.1  55.7]
+        """
+        if isinstance(kind, bool) or kind not in (1, 2, 3):
+            raise ValueError(f"kind must be 1, 2 or 3. Got {kind!r}.")
+        if kind == 1:
+            return jaxreg.anova(self).table()
+        return MarginalTests(self.design, as_reference(self, "anova")).table(kind)
+
+    def means(self, *factors: str, level: float = 0.95) -> Means:
+        """The marginal mean at each level. The result's `.differences()` compares them.
+
+        It is the regression function, averaged equally over the levels of the other factors, with
+        numbers at their means. A boolean, or a number with just two values, counts as a factor.
+
+        Args:
+            factors: one column's name, or several for each combination of their levels.
+            level: the mass in the intervals.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> print(jaxreg.formula.fit("y ~ site", frame).means("site")["mean"].round(3))
+        [2. 6.]
+        """
+        wanted = list(dict.fromkeys(map(str, flattened(factors))))
+        return marginal_means(self.design, self.posterior, wanted, level)
 
     def contrast(self, *combinations: Combination) -> jaxreg.MultivariateT:
-        """The posterior of terms, coefficients, or combinations such as `{"a": 1, "b": -1}`."""
-        return jaxreg.contrast(self.posterior, self._rows(combinations))
+        """The joint posterior of some combinations of the coefficients.
+
+        Args:
+            combinations: each a term, a coefficient, text such as `"a - b"`, or a dict such as
+                `{"a": 1, "b": -1}`. An equation stands for its left side less its right.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> print(jaxreg.formula.fit("y ~ site", frame).contrast("Intercept + site[T.b]").loc)
+        [6.]
+        """
+        _, L, constants = self._rows(combinations)
+        return shifted(jaxreg.contrast(self.posterior, L), constants)
+
+    def contrast_table(self, *combinations: Combination, level: float = 0.95) -> Table:
+        """The same combinations as for `contrast`, each with its interval and p-value.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> jaxreg.formula.fit("y ~ site", frame).contrast_table("site[T.b] / 2")
+        y ~ site: Contrasts
+        <BLANKLINE>
+        contrast       estimate     se    2.5%  97.5%      t      p
+        site[T.b] / 2         2  1.118  -2.811  6.811  1.789  0.216
+        """
+        names, L, constants = self._rows(combinations)
+        title = f"{self.formula}: Contrasts"
+        return contrast_table(title, names, self.posterior, L, constants, level)
 
     def f_test(self, *combinations: Combination, value: Any = 0.0) -> FTest:
-        """Test that the arguments, as for `contrast`, equal `value`. With none: all slopes."""
-        L = self._rows(combinations) if combinations else None
-        return jaxreg.f_test(self.posterior, L=L, value=value)
+        """Test that some combinations are all `value`. With none, test all the slopes.
+
+        A term that is inside an interaction gets the test of `anova(kind=2)`, which does not depend
+        on the baseline. To test a coefficient of the same name, write an equation: `"x = 0"`.
+
+        Args:
+            combinations: as for `contrast`, or equations such as `"a - b = 0"`.
+            value: one number, or one for each row of the contrast.
+
+        >>> frame = {"y": [1.0, 3.5, 4.0, 6.5], "x": [1, 2, 3, 4]}
+        >>> print(np.array(jaxreg.formula.fit("y ~ x", frame).f_test("x = 1").p_value).round(3))
+        0.132
+        """
+        if not combinations:
+            return jaxreg.f_test(self.posterior, value=value)
+        if (L := self._marginal_hypothesis(combinations, value)) is not None:
+            return jaxreg.f_test(self.posterior, L=L)
+        _, L, constants = self._rows(combinations)
+        if constants.any() and not _is_zero(value):
+            raise TypeError("Give the values in the equations or as value=, not both.")
+        return jaxreg.f_test(self.posterior, L=L, value=constants if constants.any() else value)
 
     def predict(self, frame: Any, *, weights: Any = None) -> jaxreg.StudentT:
-        """A new observation for each row, NaN where a value is missing. `weights` may be a name."""
-        if isinstance(weights, str | pd.Series):
-            table = select(frame, [weights] if isinstance(weights, str) else [])
-            weights = row_values(
-                table[weights] if isinstance(weights, str) else weights, table, "weights"
-            )
-        return self._predict(jaxreg.predict, frame, weights=weights)
+        """A new observation for each row, NaN where a value is missing.
+
+        Args:
+            frame: with the columns that the formula's right side uses.
+            weights: of the new rows: a column's name, one number, or one for each row.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> print(jaxreg.formula.fit("y ~ site", frame).predict({"site": ["b"]}).loc.round(3))
+        [6.]
+        """
+        return self._predict(jaxreg.predict, frame, weights=_new_weights(weights, frame))
 
     def predict_mean(self, frame: Any) -> jaxreg.StudentT:
         """The regression function at each row."""
         return self._predict(jaxreg.predict_mean, frame)
+
+    def predict_joint(self, frame: Any, *, weights: Any = None) -> jaxreg.MultivariateT:
+        """The new observations of `predict`, together."""
+        return self._predict(jaxreg.predict_joint, frame, weights=_new_weights(weights, frame))
+
+    def prediction_table(self, frame: Any, *, weights: Any = None, level: float = 0.95) -> Table:
+        """By each row's label: the mean with its interval, and a new observation's interval.
+
+        The arguments are those of `predict`, and `level` is the mass in the intervals.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> jaxreg.formula.fit("y ~ site", frame).prediction_table({"site": ["b"]}, level=0.8)
+        y ~ site: Predictions
+        <BLANKLINE>
+        row  mean     se    10%    90%  new 10%  new 90%
+        0       6  1.581  3.019  8.981   0.8360    11.16
+        """
+        rows = {"row": labels(read(frame, self.design.predictors).labels)}
+        title = f"{self.formula}: Predictions"
+        table = estimate_table(title, rows, "mean", self.predict_mean(frame), level)
+        new = interval(self.predict(frame, weights=weights), level, "new ")
+        digits = table.digits | dict.fromkeys(new, table.digits["mean"])
+        return dataclasses.replace(table, columns=table.columns | new, digits=digits)
 
     def influence(self) -> Any:
         """The diagnostics of `jaxreg.influence`, as a pandas frame under the rows' own labels."""
@@ -111,33 +213,50 @@ class Fit(Tabular):
         design = self.design
         return jaxreg.leave_one_out(self.posterior, design.X, design.y, weights=design.weights)
 
-    def _predict(self, predict: Any, frame: Any, **options: Any) -> jaxreg.StudentT:
-        X = self.design.encode(frame)
+    def _predict(self, predict: Any, frame: Any, **options: Any) -> Any:
+        new = self.design.read(frame)
+        X = self.design.encode(new)
         law = predict(self.posterior, X, **options)
-        check_rounding(self.posterior, law, self.design.changes_by_rounding(frame, X))
+        check_rounding(self.posterior, law, self.design, new, X)
         return law
 
-    def _rows(self, combinations: Sequence[Combination | Sequence[Combination]]) -> np.ndarray:
-        unit = dict(zip(self.names, np.eye(len(self.names)), strict=True))
+    def _rows(self, combinations: Any) -> tuple[list[str], np.ndarray, np.ndarray]:
+        rows = rows_of(self.design, combinations)
+        L, constants = np.array([row.weights for row in rows]), [row.constant for row in rows]
+        return [row.label for row in rows], L, np.array(constants, float)
 
-        def coefficient(name: str) -> np.ndarray:
-            if name not in unit:
-                raise ValueError(
-                    f"There is no coefficient {name!r}.{nearest(str(name), [*unit, *self.terms])}"
-                )
-            return unit[name]
+    def _marginal_hypothesis(self, combinations: Any, value: Any) -> np.ndarray | None:
+        """For terms whose own coefficients would make a test that depends on the coding."""
+        design = self.design
+        named = [term_named(design, one) for one in flattened(combinations)]
+        terms = [term for term in named if term]
+        ignoring, is_plain = containing(design.layout, terms), all(named) and _is_zero(value)
+        if ignoring and not is_plain:
+            raise ValueError(
+                f"{listing([repr(term.label) for term in terms])} can be tested only as whole "
+                f"terms, against 0, because of the interaction {ignoring[0].label!r}. To test a "
+                'coefficient at the baseline, write an equation, as in "x = 1".'
+            )
+        if not (terms and is_plain) or (design.aliasing.kept.all() and not ignoring):
+            return None
+        L = MarginalTests(design, self.posterior).hypothesis(terms, ignoring)
+        if not len(L):
+            raise ValueError(
+                f"There is nothing to test: the other terms already tell apart the levels of "
+                f"{listing([repr(term.label) for term in terms])}. Use .anova() or .means()."
+            )
+        return L
 
-        rows: list[Any] = []
-        terms = {term.replace(" ", ""): at for term, at in self.terms.items()}
-        for wanted in combinations:
-            if isinstance(wanted, Mapping):
-                rows.append(sum(weight * coefficient(name) for name, weight in wanted.items()))
-            elif not isinstance(wanted, str):
-                rows.extend(self._rows(wanted))
-            else:
-                at = self.terms.get(wanted) or terms.get(wanted.replace(" ", ""))
-                rows.extend(map(coefficient, [self.names[j] for j in at] if at else [wanted]))
-        return np.array(rows)
+
+def _is_zero(value: Any) -> bool:
+    return not is_traced(value) and not np.any(value)
+
+
+def _new_weights(weights: Any, frame: Any) -> Any:
+    if not isinstance(weights, str | pd.Series):
+        return weights
+    table = read(frame, [weights] if isinstance(weights, str) else [])
+    return row_values(weights, table, "weights")
 
 
 def fit(
@@ -148,13 +267,13 @@ def fit(
     prior: Prior = REFERENCE,
     context: Mapping[str, Any] | None = None,
 ) -> Fit:
-    """Fit a formula to a pandas or polars frame, or to a dict of columns.
-
-    Rows with a missing value are dropped, with their weights.
+    """Fit a formula to a data frame. Rows with a missing value are dropped, with their weights.
 
     Args:
         formula: in formulaic's grammar. It is run as code, so it must be your own.
+        frame: a pandas, polars or Arrow frame, or a dict of columns.
         weights: a column's name, or a value for each row.
+        prior: as for `jaxreg.fit`.
         context: functions and constants of your own that the formula uses.
 
     >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
@@ -162,55 +281,14 @@ def fit(
     >>> print(fitted.names, fitted.posterior.coef.round(3))
     ['Intercept', 'site[T.b]'] [2. 4.]
     """
-    design = build(formula, frame, weights, dict(context or {}))
-    names = tuple(design.spec.column_names[design.intercept :])
+    prior = as_prior(prior)
+    # Any other prior can tell apart the columns that the data cannot.
+    leave_out = isinstance(prior, jaxreg.Reference | jaxreg.GPrior)
+    design = build(formula, frame, weights, dict(context or {}), leave_out=leave_out)
+    names = tuple(design.layout.names[design.intercept :])
     given = as_given(design.X, design.y, design.weights)._replace(
         eps=design.eps, labels=Labels(names or None)
     )
-    return Fit(formula, fit_or_raise(given, as_prior(prior), design.intercept), design)
-
-
-def compare(first: Fit, second: Fit) -> FTest:
-    """The F test of the smaller of two nested fits, given in either order, within the larger.
-
-    >>> frame = {"y": [1.0, 3.5, 4.0, 7.0], "x": [1, 2, 3, 4]}
-    >>> line, flat = (jaxreg.formula.fit(formula, frame) for formula in ("y ~ x", "y ~ 1"))
-    >>> print(np.array(jaxreg.formula.compare(flat, line).p_value).round(3))
-    0.03
-    """
-    if not isinstance(first, Fit) or not isinstance(second, Fit):
-        raise TypeError("compare takes two results of jaxreg.formula.fit.")
-    small, large = sorted((first, second), key=lambda fitted: len(fitted.names))
-    for fitted in (small, large):
-        as_reference(fitted.posterior, "compare")
-    a, b = small.design, large.design
-    if not a.rows.equals(b.rows):
-        differing = sorted({*a.kinds} ^ {*b.kinds})
-        gaps = f", without the rows that have missing values in {differing}" * bool(differing)
-        raise ValueError(
-            f"The fits are on different rows ({len(a.rows):,} and {len(b.rows):,}), or in "
-            f"different orders. Fit both to one frame{gaps}."
-        )
-    if not (np.array_equal(a.y, b.y) and np.array_equal(a.weights, b.weights)):  # type: ignore[arg-type]
-        raise ValueError("The fits must have the same response and weights.")
-    L = _restrictions(a, b) if len(small.names) < len(large.names) else None
-    if L is None:
-        raise ValueError(
-            f"{small.formula!r} is not a restriction of {large.formula!r}. Compare models that are "
-            "not nested by leave_one_out, or by jaxreg.log_bayes_factor."
-        )
-    return jaxreg.f_test(large.posterior, L=L)
-
-
-def _restrictions(small: Design, large: Design) -> np.ndarray | None:
-    """The `L` for which `L @ β = 0` leaves the smaller model, if there is one."""
-    inner, outer = (
-        np.column_stack([np.ones((len(d.y), int(d.intercept))), d.X]) for d in (small, large)
-    )
-    size = np.abs(outer).max(0)
-    Q, R = np.linalg.qr(outer / size)
-    inner = inner / np.abs(inner).max(0)
-    if np.abs(inner - Q @ (Q.T @ inner)).max() > 1e-10:
-        return None
-    # In the orthonormal basis, so that correlated columns do not blur the restriction.
-    return null_space(inner.T @ Q, rcond=0).T @ R * size
+    kept = design.aliasing.kept[design.intercept :]
+    post = fit_or_raise(given, prior, design.intercept, None if kept.all() else kept)
+    return Fit(formula, post, design)

@@ -1,43 +1,82 @@
-"""Whether the rounding of a new frame's narrow columns, such as float32 ones, spoils a prediction.
+"""What the rounding of narrow columns, such as float32 ones, does to the terms made from them.
 
-A transform can hide it: `center(t)` is small, though `t` was rounded as a large number is. So each
-narrow column is moved by half a step of its own type, and the terms are worked out again.
+A transform can hide it: `center(t)` is small, though `t` was rounded as a large number is.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS
+from jaxreg.formula._columns import Columns, as_floats, kind_of, pd
+
+if TYPE_CHECKING:
+    from jaxreg.formula._design import Design
 
 
-def neighbours(values: np.ndarray, eps: float, fitted: np.ndarray) -> list[np.ndarray]:
-    """The least and the most that each value can have been before it was rounded to `eps`."""
-    mantissa, exponent = np.frexp(values)
-    step = np.ldexp(eps, exponent - 1)
-    # Where a type can hold fractions, whole numbers and halves are no accident of rounding.
-    is_short = (values % 1 == 0) | (mantissa % np.sqrt(eps) == 0)
-    half = np.where(is_short & (step <= 1), 0, step / 2)
-    # A spline refuses values outside the range of the fit.
-    least, most = np.minimum(values, fitted.min()), np.maximum(values, fitted.max())
-    return [np.maximum(values - half, least), np.minimum(values + half, most)]
+def inherited_eps(made: np.ndarray, names: Iterable[str], table: Columns, rows: Any) -> np.ndarray:
+    """Of columns `made` from those named, which keep their rounding beside their spread."""
+
+    def size_over_spread(values: np.ndarray) -> np.ndarray:
+        spread = values.std(0)
+        return np.hypot(values.mean(0) / np.where(spread > 0, spread, np.inf), 1)
+
+    eps = np.zeros(made.shape[1])
+    for name in table.eps.keys() & names:
+        values = table.series[name].to_numpy()[rows]
+        if len(values := values[~np.isnan(values)]):
+            kept = size_over_spread(values) / size_over_spread(made)
+            eps = np.maximum(eps, table.eps[name] * np.maximum(kept, 1))
+    return eps
 
 
-def check_rounding(post: Any, law: Any, changes: Iterable[tuple[str, np.ndarray]]) -> None:
-    """`changes` are a column's name, and how far its rounding can have moved the rows of `X`."""
-    for name, change in changes:
-        slopes = slice(int(post.intercept), None)
-        coef, loc = np.asarray(post.coef, float)[slopes], np.abs(np.asarray(law.loc))
-        spread = np.asarray(post.beta.scale_matrix, float)[slopes, slopes]
-        moved = np.abs(change @ coef) + np.sqrt(np.abs(((change @ spread) * change).sum(1)))
-        # An exact fit has no scale, so it is held to a thousandth of the response's spread.
-        scale = law.scale if post.ok else np.sqrt(post.moments.covariance[-1, -1]) / 50
-        if (moved / 2 > STANDARD_ERRORS * np.asarray(scale) + np.spacing(loc)).any():
+def check_rounding(post: Any, law: Any, design: Design, new: Columns, X: np.ndarray) -> None:
+    """Raise if the rounding of `new`, which was encoded as `X`, shows beside the scale of `law`."""
+    if not new.eps:
+        return
+    slopes = slice(int(post.intercept), None)
+    coef, loc = np.asarray(post.coef, float)[slopes], np.abs(np.asarray(law.loc))
+    factor = np.asarray(post.beta.factor, float)[slopes] if post.ok else np.zeros((len(coef), 1))
+    scale = np.asarray(law.marginals.scale if hasattr(law, "marginals") else law.scale)
+    if not post.ok:  # an exact fit has no scale, so it is held to a thousandth of the spread of y
+        scale = design.y.std() / 50
+    for name, moved in _with_neighbours(design, new):
+        try:
+            change = design.encode(moved) - X
+        except ValueError:  # as a factor, the column has no neighbours
+            continue
+        error = (np.abs(change @ coef) + np.linalg.norm(change @ factor, axis=1)) / 2
+        if (error > STANDARD_ERRORS * scale + np.spacing(loc)).any():
             raise ValueError(
                 f"float32 is too coarse for this answer: the rounding of column {name!r} is not "
                 "small beside the prediction's scale. Pass the column in float64, as it was "
                 "before it was rounded. If its values are exact, convert it with .astype(float)."
             )
+
+
+def _with_neighbours(design: Design, new: Columns) -> Iterator[tuple[str, Columns]]:
+    """With each narrow column in turn at the least, and at the most, that it can have been."""
+    for name, eps in new.eps.items():
+        if kind_of(new.series[name]) not in ("number", "integer"):
+            continue
+        values, fitted = as_floats(new.series[name]).to_numpy(), design.beside_rows(name)
+        mantissa, exponent = np.frexp(values)
+        step = np.ldexp(eps, exponent - 1)
+        # Where a type can hold fractions, whole numbers and halves are no accident of rounding.
+        is_short = (np.round(values) == values) | (np.ldexp(mantissa, _short_bits(eps)) % 1 == 0)
+        half = np.where(is_short & (step <= 1), 0, step / 2)
+        # A spline refuses values outside the range of the fit.
+        least = np.where(values >= fitted.min(), fitted.min(), -np.inf)
+        most = np.where(values <= fitted.max(), fitted.max(), np.inf)
+        for moved in (values - half, values + half) if half.any() else ():
+            series = new.series | {name: pd.Series(np.clip(moved, least, most))}
+            yield name, dataclasses.replace(new, series=series)
+
+
+def _short_bits(eps: float) -> int:
+    """Few enough of a type's bits that a rounded value seldom has no others."""
+    return int(-np.log2(eps)) // 3

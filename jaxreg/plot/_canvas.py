@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg._inputs.arrays import as_numbers
 from jaxreg._inputs.options import as_indices
 from jaxreg._model.diagnosis import raise_unless_ok
 from jaxreg._model.posterior import Posterior, as_single, names_of
@@ -71,6 +72,21 @@ def position(wanted: int | str, labels: Sequence[str]) -> int:
     if wanted not in labels:
         raise ValueError(f"There is no {wanted!r}. The names are {list(labels)}.")
     return labels.index(wanted)
+
+
+def positions(column: Any) -> np.ndarray:
+    """Numbers as they are, dates by their own clock, and anything else as text."""
+    if getattr(getattr(column, "dtype", None), "tz", None):
+        column = getattr(column, "dt", column).tz_localize(None)
+    values = np.asarray(column)
+    if values.dtype.kind == "M":
+        return values
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "D")
+    try:
+        return as_numbers(column, "against")
+    except TypeError:
+        return np.array([plain(level) for level in values])
 
 
 def percent(level: float) -> str:

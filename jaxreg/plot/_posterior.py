@@ -24,6 +24,7 @@ from jaxreg.plot._canvas import (
     percent,
     points,
     position,
+    positions,
 )
 
 
@@ -35,17 +36,13 @@ def line(fit: Any, x: Any = None, y: Any = None, *, level: float = 0.95, ax: Axe
     """
     post = named(fit)[0]
     if hasattr(fit, "design"):
-        kinds = list(fit.design.kinds.values())
-        if kinds not in (["number"], ["date"]):
+        if (swept := fit.design.sweep(200)) is None:
             raise ValueError(
                 "line needs a formula in one column of numbers or dates. Try plot.forest."
             )
-        (name,), response = fit.design.kinds, fit.design.response
-        x, y = fit.design.columns[name].to_numpy(), fit.design.y
-        grid = np.linspace(x.min(), x.max(), 200)
-        if kinds == ["date"]:
-            x, grid = ((days * 86_400e6).astype("datetime64[us]") for days in (x, grid))
-        X = fit.design.encode({name: grid})
+        name, response, y = swept.name, fit.design.response, fit.design.y
+        X = fit.design.encode({name: swept})
+        x, grid = positions(fit.design.beside_rows(name)), positions(swept)
     else:
         if n_predictors(post) != 1 or x is None or y is None:
             raise ValueError("line needs a fit of one predictor, and its data: line(post, x, y).")
@@ -83,14 +80,15 @@ def forest(
 ) -> Axes:
     """Each slope, and the intercept if asked, with its 50% and `level` intervals."""
     post, labels = named(fit, names)
-    shown = slice(int(post.intercept and not intercept and n_predictors(post) > 0), None)
-    rows = np.arange(len(labels[shown]))
+    shown = np.flatnonzero(_in_model(post))
+    shown = shown[int(post.intercept and not intercept and len(shown) > 1) :]
+    rows = np.arange(len(shown))
     ax = axes(ax, f"coefficient, with 50% and {percent(level)} intervals", rows=len(rows))
     for mass, width in ((level, 1.5), (0.5, 4)):
         ax.hlines(rows, *np.array(post.interval(mass))[:, shown], color=BLUE, lw=width)
-    ax.plot(post.coef[shown], rows, "o", color=BLUE, mfc="white")
+    ax.plot(np.asarray(post.coef)[shown], rows, "o", color=BLUE, mfc="white")
     guide(ax.axvline, 0)
-    label_rows(ax, labels[shown])
+    label_rows(ax, [labels[j] for j in shown])
     return ax
 
 
@@ -105,7 +103,7 @@ def density(
 ) -> Axes:
     """One coefficient's density, its interval, and the tails with less density than at `value`."""
     post, labels = named(fit, names)
-    j = position(coefficient, labels)
+    j = _fitted_position(coefficient, labels, post)
     law = jaxreg.StudentT(post.df, post.coef[j], post.se[j])
     centre, gap = float(law.loc), abs(float(law.loc) - value)
     reach = 1.6 * (float(law.interval(max(level, 0.95))[1]) - centre)
@@ -149,7 +147,7 @@ def ellipse(
 ) -> Axes:
     """The joint HPD region of two coefficients, and the box of their separate intervals."""
     post, labels = named(fit, names)
-    pair = [position(first, labels), position(second, labels)]
+    pair = [_fitted_position(one, labels, post) for one in (first, second)]
     joint = jaxreg.contrast(post, np.eye(n_coefficients(post))[pair])
     radius = np.sqrt(2 * jaxreg.F(2, post.df).quantile(as_scalar_level(level)).item())
     angle = np.linspace(0, 2 * np.pi, 200)
@@ -171,3 +169,15 @@ def ellipse(
     ax.plot(*joint.loc, "+", color=BLUE)
     ax.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     return ax
+
+
+def _in_model(post: Any) -> np.ndarray:
+    """Whether each coefficient was fitted, and not left out."""
+    return np.append(np.ones(int(post.intercept), bool), post.columns)
+
+
+def _fitted_position(wanted: int | str, labels: Sequence[str], post: Any) -> int:
+    j = position(wanted, labels)
+    if not _in_model(post)[j]:
+        raise ValueError(f"{labels[j]!r} was left out of the fit, so it has no posterior to draw.")
+    return j

@@ -12,8 +12,8 @@ import numpy as np
 
 import jaxreg
 from jaxreg._inference.influence import Influence
-from jaxreg._inputs.arrays import as_numbers
-from jaxreg.plot._canvas import BLUE, ORANGE, Axes, axes, guide, named, plain, points
+from jaxreg._inputs.frames import row_labels
+from jaxreg.plot._canvas import BLUE, ORANGE, Axes, axes, guide, named, plain, points, positions
 
 
 def residuals(
@@ -32,7 +32,7 @@ def residuals(
         if hasattr(fit, "design"):
             against = fit.design.beside_rows(against)
         label = getattr(against, "name", None) or "predictor"
-        values = _positions(against)
+        values = positions(against)
         if values.shape != found.fitted.shape:
             raise ValueError(f"against must have shape {found.fitted.shape}. Got {values.shape}.")
     ax = axes(ax, label, "standardized residual")
@@ -95,20 +95,9 @@ def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows:
     return ax
 
 
-def _positions(column: Any) -> np.ndarray:
-    """Numbers and dates as they are, and anything else as text."""
-    values = np.asarray(column)
-    if values.dtype.kind == "M":
-        return values
-    try:
-        return as_numbers(column, "against")
-    except TypeError:
-        return np.array([plain(level) for level in values])
-
-
 def _diagnostics(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> tuple[Influence, Any]:
     """And a label for each row."""
-    post, labels = named(fit)[0], getattr(y, "index", None) if hasattr(y, "iloc") else None
+    post, labels = named(fit)[0], row_labels(y)
     if hasattr(fit, "design"):
         if X is not None or y is not None or rows:
             raise TypeError("A formula's fit has its own data. For another column, pass against=.")
