@@ -162,7 +162,7 @@ class Posterior(Named):
 
 def as_posterior(value: Any) -> Posterior:
     """A formula's fit stands for its posterior."""
-    value = value.posterior if hasattr(value, "formula") else value
+    value = getattr(value, "posterior", value) if hasattr(value, "formula") else value
     if not isinstance(value, Posterior):
         hint = " Pass its .posterior." if hasattr(value, "posterior") else ""
         raise TypeError(f"Expected the result of jaxreg.fit. Got {type(value).__name__}.{hint}")

@@ -87,9 +87,11 @@ def as_series(column: Any, name: str) -> Any:
         return standard(column.reset_index(drop=True))
     if hasattr(type(column), "to_pandas"):
         return standard(pd.Series(pd.arrays.ArrowExtensionArray(column)))
-    if isinstance(column, tuple | range) or not hasattr(column, "shape"):
-        column = list(column) if isinstance(column, list | tuple | range) else [column]
-    elif not isinstance(column, pd.Index | pd.api.extensions.ExtensionArray):
+    if not hasattr(column, "shape"):
+        items = list(column) if isinstance(column, list | tuple | range) else [column]
+        series = pd.Series(items)  # in which a gap turns integers into floats
+        return standard(pd.Series(items, dtype=object) if series.hasnans else series)
+    if not isinstance(column, pd.Index | pd.api.extensions.ExtensionArray):
         column = np.atleast_1d(column)
         if column.ndim > 1:
             raise ValueError(f"Column {name!r} has shape {column.shape}. Give each its own name.")

@@ -20,6 +20,9 @@ formulaic = optional("formulaic", "formula")
 constraints = optional("formulaic.utils.constraints", "formula")
 
 Combination = str | Mapping[str, float]
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_END = r"(?![\w.\[(:])"
+_OTHER_NAME = r"\w(?:[\w.:]|\[[^\]]*\]|\([^)]*\))*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +118,9 @@ def _from_text(text: str, names: list[str], known: list[str]) -> list[Row]:
 
     # Names may hold operators, as g[T.a]:x does, so they are picked out first, longest first.
     present = sorted((name for name in names if name in text), key=len, reverse=True)
-    own = "|".join(re.escape(name) for name in present) or "(?!)"
+    own = "|".join(re.escape(name) for name in present if not re.fullmatch(_NUMBER, name))
     plain = re.sub(
-        rf"`(?P<quoted>[^`]+)`|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?![\w.])"
-        rf"|(?:{own})(?![\w.\[(:])|\w(?:[\w.:]|\[[^\]]*\]|\([^)]*\))*",
+        rf"`(?P<quoted>[^`]+)`|(?:{own or '(?!)'}){_END}|(?P<number>{_NUMBER}){_END}|{_OTHER_NAME}",
         stand_in,
         text,
     )

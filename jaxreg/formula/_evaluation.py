@@ -11,7 +11,7 @@ import numpy as np
 from jaxreg.formula._columns import Columns, as_floats, is_missing, kind_of, pd
 from jaxreg.formula._expression import Expression
 from jaxreg.formula._operations import Operations
-from jaxreg.formula._text import check_is_text
+from jaxreg.formula._text import check_column
 from jaxreg.formula._values import Labels, Numbers, Values, as_values
 
 _PROBED_ROWS = 9
@@ -105,13 +105,9 @@ class Evaluator:
 
     def _check_text(self, table: Columns) -> None:
         """Numbers held as text are the likeliest cause of a failure."""
-        for name in self.expression.columns:
-            if (
-                kind_of(column := table.series[name]) == "text"
-                and ".str." not in self.expression.label
-            ):
-                found = column.astype(str)[~is_missing(column)].value_counts()
-                check_is_text(found.index, found.to_numpy(), name, Expression(name, ()).source)
+        for name in self.expression.columns if ".str" not in self.expression.label else ():
+            if kind_of(table.series[name]) == "text":
+                check_column(table.series[name], name)
 
 
 def _agree(whole: Values, rows: np.ndarray, apart: Values, counts: np.ndarray) -> bool:

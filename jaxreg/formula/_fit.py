@@ -233,16 +233,16 @@ class Fit(Tabular):
         ignoring, is_plain = containing(design.layout, terms), all(named) and _is_zero(value)
         if ignoring and not is_plain:
             raise ValueError(
-                f"{listing([repr(term.label) for term in terms])} can be tested only as whole "
-                f"terms, against 0, because of the interaction {ignoring[0].label!r}. To test a "
-                'coefficient at the baseline, write an equation, as in "x = 1".'
+                f"A term inside the interaction {ignoring[0].label!r} can be tested only against "
+                "0, and only with other whole terms. To test a coefficient at the baseline, write "
+                'an equation, as in "x = 1".'
             )
         if not (terms and is_plain) or (design.aliasing.kept.all() and not ignoring):
             return None
         L = MarginalTests(design, self.posterior).hypothesis(terms, ignoring)
         if not len(L):
             raise ValueError(
-                f"There is nothing to test: the other terms already tell apart the levels of "
+                "There is nothing to test: the other terms already tell apart the levels of "
                 f"{listing([repr(term.label) for term in terms])}. Use .anova() or .means()."
             )
         return L

@@ -84,7 +84,7 @@ def marginal_means(design: Design, post: Posterior, wanted: Sequence[str], level
         notes.append(f"Averaged equally over the levels of {listing(others, most=20)}")
     held = [f"{name} = {number(_plain(value))}" for name, value in grid.held.items()]
     if held := [*held, *(factor.label for factor in grid.averaged)]:
-        notes.append(f"At the mean of {listing(held, most=20)}")
+        notes.append(f"Held at the mean: {listing(held, most=20)}")
     table = estimate_table(
         f"Marginal means of {design.response}", levels, "mean", jaxreg.predict_mean(post, X), level
     )

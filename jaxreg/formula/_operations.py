@@ -25,6 +25,7 @@ from jaxreg.formula._columns import (
     with_room_for_gaps,
     without_categories,
 )
+from jaxreg.formula._text import check_column
 from jaxreg.formula._transforms import TRANSFORMS, C
 from jaxreg.formula._values import each_column
 
@@ -35,8 +36,9 @@ DEAL_WITH_GAPS |= {"isna", "isnull", "notna", "notnull", "isnan", "isnat", "isfi
 # Only a gap in the condition of these is a gap whichever value they choose.
 _CHOOSE = {"where", "mask", "select"}
 _BY_ROW = {"map", "apply"}
-_ARITHMETIC_METHODS = {"add", "sub", "subtract", "mul", "multiply", "pow", "radd", "rsub", "rmul"}
-_ARITHMETIC_METHODS |= {"rpow", "diff", "prod", "cumprod", "dot", "apply", "pipe", "transform"}
+_OPERATOR_METHODS = {"add", "sub", "subtract", "mul", "multiply", "div", "floordiv", "mod", "pow"}
+_OPERATOR_METHODS |= {"radd", "rsub", "rmul", "rpow"}
+_ARITHMETIC_METHODS = _OPERATOR_METHODS | {"diff", "prod", "cumprod", "dot", "apply", "pipe"}
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Pow": operator.pow}
@@ -69,9 +71,11 @@ class Operations:
         if symbol in _LOGIC or symbol == "Invert":
             return function(*_as_logic(symbol, operands))
         operands = tuple(map(_as_timestamp, operands))
-        forms: list[Form] = [_in_days]
-        if not (any(map(_is_time, operands)) and any(map(_is_number, operands))):
-            forms.insert(0, _unchanged if symbol in _COMPARISONS else _in_floats)
+        forms: list[Form] = [_unchanged if symbol in _COMPARISONS else _in_floats, _in_days]
+        if _mix_times_and_numbers(operands):
+            forms = [_in_days]
+        if symbol in _COMPARISONS:
+            _check_compared_text(symbol, operands)
         result = _first_that_works(function, forms, operands, {})
         self._note_undefined(result, gaps)
         return self._blanked(result, gaps)
@@ -90,6 +94,8 @@ class Operations:
             return find(owner)(*arguments, **options)
 
         forms = [_in_floats if name in _ARITHMETIC_METHODS else _unchanged, _in_days, _unchanged]
+        if name in _OPERATOR_METHODS and _mix_times_and_numbers([owner, *arguments]):
+            forms = [_in_days]
         gaps = self._gaps_through(name, [owner], arguments, options)
         result = self._on_rows(call, forms, (owner, *arguments), options, gaps)
         if name in _BY_ROW and self._is_column(result) and kind_of(result) == "category":
@@ -108,6 +114,8 @@ class Operations:
             return self._transform(function, site, arguments, options)
         gaps = self._gaps_through(name, [], arguments, options)
         forms: list[Form] = [self._columns_in_floats, self._columns_in_days, _unchanged]
+        if isinstance(function, np.ufunc) and _mix_times_and_numbers(arguments):
+            forms = [_in_days]
         if function is TRANSFORMS["lag"]:
             forms = [lambda one: with_room_for_gaps(one) if self._is_column(one) else one]
         result = self._on_rows(function, forms, arguments, options, gaps)
@@ -262,6 +270,19 @@ def _is_time(value: Any) -> bool:
 
 def _is_number(value: Any) -> bool:
     return not _is_time(value) and (isinstance(value, numbers.Real) or _kind_code(value) in "iubf")
+
+
+def _mix_times_and_numbers(operands: Sequence[Any]) -> bool:
+    """pandas would count the time in its own units, such as microseconds."""
+    return any(map(_is_time, operands)) and any(map(_is_number, operands))
+
+
+def _check_compared_text(symbol: str, operands: Sequence[Any]) -> None:
+    """Numbers or dates held as text equal no number, and are in the order of the alphabet."""
+    if symbol not in ("Eq", "NotEq") or any(map(_is_number, operands)):
+        for one in operands:
+            if isinstance(one, pd.Series) and kind_of(one := standard(one)) == "text":
+                check_column(one, "a side of the comparison")
 
 
 def _names_a_number(dtype: Any, *_: Any) -> bool:

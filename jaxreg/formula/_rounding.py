@@ -9,8 +9,11 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
+import jaxreg
+from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS
 from jaxreg.formula._columns import Columns, as_floats, kind_of, pd
 
@@ -36,8 +39,12 @@ def inherited_eps(made: np.ndarray, names: Iterable[str], table: Columns, rows: 
 
 def check_rounding(post: Any, law: Any, design: Design, new: Columns, X: np.ndarray) -> None:
     """Raise if the rounding of `new`, which was encoded as `X`, shows beside the scale of `law`."""
-    if not new.eps:
-        return
+    if new.eps:
+        with jax.ensure_compile_time_eval():  # the frame is concrete even under the caller's jit
+            _check(post, jaxreg.predict_mean(post, X) if is_traced(law) else law, design, new, X)
+
+
+def _check(post: Any, law: Any, design: Design, new: Columns, X: np.ndarray) -> None:
     slopes = slice(int(post.intercept), None)
     coef, loc = np.asarray(post.coef, float)[slopes], np.abs(np.asarray(law.loc))
     factor = np.asarray(post.beta.factor, float)[slopes] if post.ok else np.zeros((len(coef), 1))
@@ -61,7 +68,7 @@ def check_rounding(post: Any, law: Any, design: Design, new: Columns, X: np.ndar
 def _with_neighbours(design: Design, new: Columns) -> Iterator[tuple[str, Columns]]:
     """With each narrow column in turn at the least, and at the most, that it can have been."""
     for name, eps in new.eps.items():
-        if kind_of(new.series[name]) not in ("number", "integer"):
+        if kind_of(design.table.series[name]) not in ("number", "integer"):
             continue
         values, fitted = as_floats(new.series[name]).to_numpy(), design.beside_rows(name)
         mantissa, exponent = np.frexp(values)

@@ -14,8 +14,8 @@ _DATE = r"\s*(?:\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/]\d\d?[-/]\d{2,4})(?:[ T].*)?"
 _MISSING_MARKS = ("", "-", "--", ".", "?", "na", "n/a", "n.a.", "nan", "null", "missing", "#n/a")
 
 
-def check_is_text(values: Any, counts: np.ndarray, label: str, source: str) -> None:
-    """Of the distinct `values`, each of which is in `counts` rows. `source` is as one writes it."""
+def check_is_text(values: Any, counts: np.ndarray, label: str, source: str | None) -> None:
+    """Of the distinct `values`, each in `counts` rows. A factor has the `source` to put in C()."""
     inferred = pd.api.types.infer_dtype(values, skipna=True)
     if inferred not in ("string", "mixed", "mixed-integer", "empty"):
         raise TypeError(
@@ -31,10 +31,18 @@ def check_is_text(values: Any, counts: np.ndarray, label: str, source: str) -> N
         matches = np.asarray(texts.str.fullmatch(pattern), bool)
         if 2 * matches.sum() > is_value.sum() or 2 * counts[matches].sum() > counts[is_value].sum():
             examples = ", ".join(map(repr, [*texts[matches][:2], *texts[~matches][:2]]))
+            or_factor = f", or write C({source}) if it is a factor" if source else ""
             raise ValueError(
-                f"{label!r} holds {what} as text, such as {examples}, and would become a factor. "
-                f"Convert it with pandas.{remedy}, or write C({source}) if it is one."
+                f"{label!r} holds {what} as text, such as {examples}. Convert it with "
+                f"pandas.{remedy}{or_factor}."
             )
+
+
+def check_column(column: Any, label: str) -> None:
+    """For a use that needs numbers or dates."""
+    found = column.dropna().value_counts()
+    if pd.api.types.infer_dtype(found.index) == "string":
+        check_is_text(found.index, found.to_numpy(), label, None)
 
 
 def check_spellings(values: Any, label: str, source: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg._inputs.data import MAX_PREDICTORS
 from jaxreg._optional import optional
 from jaxreg._report.table import listing
 from jaxreg.formula._columns import pd
@@ -39,6 +40,7 @@ class C:
 def poly(x: Any, degree: int = 1, raw: bool = False, _state: Any = None) -> Any:
     if np.ndim(degree) or degree % 1 or degree < 1:
         raise ValueError("its degree must be a whole number from 1 up, as in poly(x, 2)")
+    _check_width(degree)
     if not _state and degree >= (distinct := len(pd.unique(np.asarray(x)))):
         raise ValueError(
             f"a degree of {degree} needs more than {distinct} distinct values. Lower the degree"
@@ -49,6 +51,7 @@ def poly(x: Any, degree: int = 1, raw: bool = False, _state: Any = None) -> Any:
 
 @transforms.stateful_transform
 def bs(x: Any, df: Any = None, knots: Any = None, *more: Any, _state: Any, **options: Any) -> Any:
+    _check_width(df, knots)
     knots = None if knots is None else sorted(knots)
     is_learning = not _state
     basis = transforms.basis_spline(x, df, knots, *more, _state=_state, **options)
@@ -61,11 +64,36 @@ def bs(x: Any, df: Any = None, knots: Any = None, *more: Any, _state: Any, **opt
     return basis
 
 
+def _cubic(
+    spline: Any, x: Any, df: Any = None, knots: Any = None, *more: Any, **options: Any
+) -> Any:
+    _check_width(df, knots)
+    return spline(x, df, knots, *more, **options)
+
+
+@transforms.stateful_transform
+def cr(x: Any, *arguments: Any, _state: Any, **options: Any) -> Any:
+    return _cubic(transforms.natural_cubic_spline, x, *arguments, _state=_state, **options)
+
+
+@transforms.stateful_transform
+def cc(x: Any, *arguments: Any, _state: Any, **options: Any) -> Any:
+    return _cubic(transforms.cyclic_cubic_spline, x, *arguments, _state=_state, **options)
+
+
 def exp10(x: Any) -> Any:
     return 10.0**x
 
 
-TRANSFORMS = transforms.TRANSFORMS | {"C": C, "poly": poly, "bs": bs, "exp10": exp10, "pd": pd}
+def _check_width(df: Any, knots: Any = None) -> None:
+    if (width := df or np.size(knots)) > MAX_PREDICTORS:
+        raise ValueError(
+            f"it needs at least {width:,} columns, and the limit is {MAX_PREDICTORS:,}"
+        )
+
+
+TRANSFORMS = transforms.TRANSFORMS | {"C": C, "exp10": exp10, "pd": pd}
+TRANSFORMS |= {"poly": poly, "bs": bs, "cr": cr, "cs": cr, "cc": cc}
 
 
 def advice_for(function: str) -> str:
