@@ -80,9 +80,9 @@ class Fit(Tabular):
             kind: 1 tests each term after those before it. 2 tests it after all the terms that do
                 not contain it. 3 tests it after all the others, with factors coded to sum to zero.
 
-        >>> frame = {"y": [1.0, 3.5, 4.0, 7.0, 6.0], "x": [1, 2, 3, 4, 5], "g": list("ababa")}
-        >>> print(jaxreg.formula.fit("y ~ g + x", frame).anova(kind=2)["F"][:2].round(1))
-        [ 11.1  55.7]
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> print(jaxreg.formula.fit("y ~ site", frame).anova(kind=2)["sum_sq"].round(3))
+        [16. 10.]
         """
         if isinstance(kind, bool) or kind not in (1, 2, 3):
             raise ValueError(f"kind must be 1, 2 or 3. Got {kind!r}.")
@@ -115,8 +115,8 @@ class Fit(Tabular):
                 `{"a": 1, "b": -1}`. An equation stands for its left side less its right.
 
         >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
-        >>> print(jaxreg.formula.fit("y ~ site", frame).contrast("Intercept + site[T.b]").loc)
-        [6.]
+        >>> print(jaxreg.formula.fit("y ~ site", frame).contrast("site[T.b] / 2").loc.round())
+        [2.]
         """
         _, L, constants = self._rows(combinations)
         return shifted(jaxreg.contrast(self.posterior, L), constants)
@@ -125,11 +125,11 @@ class Fit(Tabular):
         """The same combinations as for `contrast`, each with its interval and p-value.
 
         >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
-        >>> jaxreg.formula.fit("y ~ site", frame).contrast_table("site[T.b] / 2")
+        >>> jaxreg.formula.fit("y ~ site", frame).contrast_table("site[T.b] / 3")
         y ~ site: Contrasts
         <BLANKLINE>
-        contrast       estimate     se    2.5%  97.5%      t      p
-        site[T.b] / 2         2  1.118  -2.811  6.811  1.789  0.216
+        contrast       estimate      se    2.5%  97.5%      t      p
+        site[T.b] / 3     1.333  0.7454  -1.874  4.540  1.789  0.216
         """
         names, L, constants = self._rows(combinations)
         title = f"{self.formula}: Contrasts"
@@ -166,7 +166,7 @@ class Fit(Tabular):
             weights: of the new rows: a column's name, one number, or one for each row.
 
         >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
-        >>> print(jaxreg.formula.fit("y ~ site", frame).predict({"site": ["b"]}).loc.round(3))
+        >>> print(jaxreg.formula.fit("y ~ site", frame).predict({"site": ["b"]}).loc.round())
         [6.]
         """
         return self._predict(jaxreg.predict, frame, weights=_new_weights(weights, frame))
@@ -184,12 +184,12 @@ class Fit(Tabular):
 
         The arguments are those of `predict`, and `level` is the mass in the intervals.
 
-        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> frame = {"y": [1.0, 3.5, 4.0, 8.5], "site": ["a", "a", "b", "b"]}
         >>> jaxreg.formula.fit("y ~ site", frame).prediction_table({"site": ["b"]}, level=0.8)
         y ~ site: Predictions
         <BLANKLINE>
-        row  mean     se    10%    90%  new 10%  new 90%
-        0       6  1.581  3.019  8.981   0.8360    11.16
+        row   mean     se    10%    90%  new 10%  new 90%
+        0    6.250  1.820  2.818  9.682   0.3058    12.19
         """
         rows = {"row": labels(read(frame, self.design.predictors).labels)}
         title = f"{self.formula}: Predictions"

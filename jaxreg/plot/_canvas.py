@@ -53,6 +53,9 @@ def points(ax: Axes, x: Any, y: Any, colour: str = GREY) -> None:
     crowding = max(1.0, np.size(x) / 200)
     style = {"ms": max(1.0, 4.5 * crowding**-0.25), "alpha": max(0.1, 0.8 * crowding**-0.3)}
     ax.plot(x, y, "o", color=colour, mew=0, rasterized=crowding > 25, **style)
+    if np.asarray(x).dtype.kind == "M":  # whole dates would run into each other
+        dates = optional("matplotlib.dates", "plot")
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
 
 
 def guide(draw: Any, *position: Any, **options: Any) -> None:
