@@ -49,7 +49,8 @@ def nearest(name: str, available: Iterable[str]) -> str:
 def position_of(name: str, available: Names) -> int:
     """Of the one column with this name."""
     if name not in available:
-        raise ValueError(f"There is no column {name!r}.{nearest(name, available)}")
+        has = f" The frame has {listing(list(map(repr, available)) or ['none'], most=10)}."
+        raise ValueError(f"There is no column {name!r}.{nearest(name, available) or has}")
     if available.count(name) > 1:
         raise ValueError(f"More than one column is called {name!r}. Rename them.")
     return available.index(name)

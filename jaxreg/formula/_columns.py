@@ -190,7 +190,7 @@ def as_floats(series: Any) -> Any:
         epoch = pd.Timestamp("1970-01-01", tz=series.dt.tz and "UTC")
         series = series - epoch
     if kind_of(series) == "duration":
-        series = series / pd.Timedelta(days=1)
+        series = series / np.timedelta64(1, "D")
     return _in_float64(series) if kind_of(series) in ("integer", "boolean") else series
 
 

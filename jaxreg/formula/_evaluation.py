@@ -86,7 +86,7 @@ class Evaluator:
         ends = set()
         for column in (one.iloc[rows] for one in series):
             is_text = kind_of(column) in ("text", "category")
-            order = pd.factorize(column)[0] if is_text else np.nan_to_num(as_floats(column))
+            order = pd.factorize(column)[0] if is_text else as_floats(column).fillna(0).to_numpy()
             ends |= {order.argmin(), order.argmax(), is_missing(column).argmax()}
         spread = np.linspace(len(rows) - 1, 0, min(_PROBED_ROWS, max(len(rows) // 2, 1)))
         return [rows[spread.astype(int)], *(rows[[end]] for end in sorted(ends))]

@@ -137,6 +137,12 @@ class _Rewriter(ast.NodeTransformer):
         self._calls += 1
         return _operation(*called, self._calls, *arguments, keywords=keywords)
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.slice, ast.Tuple):
+            node.value = _operation("array", node.value)
+        return node
+
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
         return self._operator(node, node.op, node.left, node.right)

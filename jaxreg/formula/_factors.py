@@ -79,7 +79,7 @@ class Categorical:
 
     def entries(self, values: Values, rows: Any) -> np.ndarray:
         series = values.series if isinstance(values, Labels) else pd.Series(values.matrix[:, 0])
-        codes, found = pd.factorize(series.array[rows])
+        codes, found = series.array[rows].factorize()
         return _positions(found.tolist(), self.levels, self.label, "the fit did not see")[codes]
 
     def columns(self, entries: np.ndarray, reduced: bool) -> np.ndarray:
@@ -123,7 +123,7 @@ def learn(
     if isinstance(values, Numbers):
         return Numeric(label, values.fields, values.redundant), values.matrix[rows]
     kinds = {kind_of(table.series[name]) for name in expression.columns}
-    codes, found = pd.factorize(values.series.array[rows])
+    codes, found = values.series.array[rows].factorize()
     # Text that a term has made out of numbers or dates is meant as levels.
     if values.asked is None and kind_of(values.series) == "text" and "text" in kinds:
         some = np.asarray(found[: MAX_PREDICTORS + 1], object)

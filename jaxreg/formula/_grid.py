@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import graphlib
 import itertools
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,11 @@ MAX_GRID = 50_000_000
 class Axis:
     levels: list[Any]
     codes: np.ndarray  # of the rows that were fitted
+
+    @functools.cached_property
+    def examples(self) -> np.ndarray:
+        """For each level, a fitted row that has it."""
+        return np.unique(self.codes, return_index=True)[1]
 
 
 class Grid:
@@ -135,11 +141,7 @@ class Grid:
         design, size, axes = self._design, len(points), self._axes_of[factor]
         if factor in self.averaged:
             return np.tile(design.entries(factor).mean(0), (size, 1))
-        # For each point, a fitted row that has its level.
-        rows = {
-            name: np.unique(self.axes[name].codes, return_index=True)[1][points[name]]
-            for name in axes
-        }
+        rows = {name: self.axes[name].examples[points[name]] for name in axes}
         if isinstance(factor, Categorical):
             return design.entries(factor)[rows[axes[0]]]
         evaluator, every = design.factors[factor], np.ones(size, bool)

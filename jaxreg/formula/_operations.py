@@ -80,6 +80,10 @@ class Operations:
         self._note_undefined(result, gaps)
         return self._blanked(result, gaps)
 
+    def array(self, value: Any) -> Any:
+        """Calls give series, but only an array can take another axis, as in `[:, None]`."""
+        return value.to_numpy() if self._is_column(value) else value
+
     def attribute(self, owner: Any, path: str) -> Any:
         return self._blanked(operator.attrgetter(path)(owner), self._gaps([owner]))
 
@@ -126,6 +130,8 @@ class Operations:
         return self._blanked(result, gaps)
 
     def _transform(self, function: Any, site: int, arguments: Any, options: Any) -> Any:
+        if arguments and np.shape(arguments[0]) == self.counts.shape:  # such as `x.values`
+            arguments = [pd.Series(arguments[0]), *arguments[1:]]
         arguments = [_each(_in_days, argument) for argument in arguments]
         options = {name: _each(_in_days, value) for name, value in options.items()}
         usable = ~self._gaps([*arguments, *options.values()], or_infinite=True)

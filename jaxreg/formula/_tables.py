@@ -60,7 +60,8 @@ def contrast_table(
 def _tukey(alone: Mapping[str, Any], family: int, df: float, level: float) -> dict[str, Any]:
     from scipy.stats import studentized_range  # which is slow to import
 
-    reach = studentized_range.ppf(level, family, df) / np.sqrt(2) * alone["se"]
+    se = np.where(alone["se"] > 0, alone["se"], np.nan)
+    reach = studentized_range.ppf(level, family, df) / np.sqrt(2) * se
     ends = alone["estimate"] - reach, alone["estimate"] + reach
     # SciPy's tail is good to about 1e-10. Beyond that, the sum of the pairs' own tails bounds it.
     p = np.minimum(len(alone["p"]) * alone["p"], 1)

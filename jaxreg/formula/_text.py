@@ -50,7 +50,7 @@ def check_spellings(values: Any, label: str, source: str) -> None:
     seen: dict[str, Any] = {}
     for value in values:
         text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", str(value)).casefold())
-        visible = (c for c in text if not c.isspace() and unicodedata.category(c) != "Cf")
+        visible = (c for c in text if not c.isspace() and c.isprintable())
         first = seen.setdefault("".join(visible).removesuffix("."), value)
         if first is not value:
             look_alike = len({unicodedata.normalize("NFC", str(x)) for x in (first, value)}) == 1

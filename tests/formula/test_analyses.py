@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -137,6 +138,8 @@ def test_a_fit_with_an_empty_cell():
         fitted.contrast("b[T.v] + a[T.r]:b[T.v]")
     with pytest.raises(ValueError, match="Use kind=2"):
         fitted.anova(kind=3)
+    drawn = jaxreg.plot.forest(fitted, ax=Figure().subplots()).get_yticklabels()
+    assert [label.get_text() for label in drawn] == fitted.names[1:5]
     with pytest.raises(ValueError, match="left out"):
         jaxreg.plot.density(fitted, "a[T.r]:b[T.v]")
     prior = jaxreg.Conjugate(precision=1.0, df=1.0, s=1.0)
