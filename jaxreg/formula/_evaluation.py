@@ -45,21 +45,13 @@ class Evaluator:
         """The rows in `counts` to drop: a gap was left unfilled, or there is no row to lag."""
         gaps = outcome.values.gaps() & counts & ~outcome.undefined
         unfilled = gaps & table.gaps(self.expression.filled)
-        return (
-            gaps
-            if (gaps & ~unfilled).any() and self._gaps_move(outcome, table, counts)
-            else unfilled
-        )
+        are_lags = (gaps & ~unfilled).any() and self._gaps_move(outcome, table, counts)
+        return gaps if are_lags else unfilled
 
     def check_defined(self, values: Values, table: Columns, counts: np.ndarray) -> None:
-        is_numbers = isinstance(values, Numbers)
         bad = ~np.isfinite(values.matrix).all(1) if isinstance(values, Numbers) else values.gaps()
         if (bad := bad & counts).any():
-            what = (
-                "infinite or undefined"
-                if is_numbers and (bad & ~values.gaps()).any()
-                else "undefined"
-            )
+            what = "infinite or undefined" if (bad & ~values.gaps()).any() else "undefined"
             raise ValueError(
                 f"{self.expression.label!r} is {what} in {table.name_rows(bad)}. Mend or drop "
                 "those rows."
@@ -111,12 +103,10 @@ class Evaluator:
 
 
 def _agree(whole: Values, rows: np.ndarray, apart: Values, counts: np.ndarray) -> bool:
-    if type(whole) is not type(apart):
-        return bool(whole.gaps()[rows].all() and apart.gaps().all())
     if isinstance(whole, Labels) and isinstance(apart, Labels):
         return whole.series.iloc[rows].dropna().tolist() == apart.series.dropna().tolist()
-    assert isinstance(whole, Numbers)
-    assert isinstance(apart, Numbers)
+    if isinstance(whole, Labels) or isinstance(apart, Labels):  # gaps alone have no kind
+        return bool(whole.gaps()[rows].all() and apart.gaps().all())
     if whole.fields != apart.fields:
         return False
     size = np.nan_to_num(np.abs(whole.matrix[counts])).max(0)
