@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg._inputs.arrays import as_numbers
 from jaxreg._inputs.options import as_indices
 from jaxreg._model.diagnosis import raise_unless_ok
 from jaxreg._model.posterior import Posterior, as_single, names_of
@@ -52,6 +53,9 @@ def points(ax: Axes, x: Any, y: Any, colour: str = GREY) -> None:
     crowding = max(1.0, np.size(x) / 200)
     style = {"ms": max(1.0, 4.5 * crowding**-0.25), "alpha": max(0.1, 0.8 * crowding**-0.3)}
     ax.plot(x, y, "o", color=colour, mew=0, rasterized=crowding > 25, **style)
+    if np.asarray(x).dtype.kind == "M":  # whole dates would run into each other
+        dates = optional("matplotlib.dates", "plot")
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
 
 
 def guide(draw: Any, *position: Any, **options: Any) -> None:
@@ -71,6 +75,21 @@ def position(wanted: int | str, labels: Sequence[str]) -> int:
     if wanted not in labels:
         raise ValueError(f"There is no {wanted!r}. The names are {list(labels)}.")
     return labels.index(wanted)
+
+
+def positions(column: Any) -> np.ndarray:
+    """Numbers as they are, dates by their own clock, and anything else as text."""
+    if getattr(getattr(column, "dtype", None), "tz", None):
+        column = getattr(column, "dt", column).tz_localize(None)
+    values = np.asarray(column)
+    if values.dtype.kind == "M":
+        return values
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "D")
+    try:
+        return as_numbers(column, "against")
+    except TypeError:
+        return np.array([plain(level) for level in values])
 
 
 def percent(level: float) -> str:
