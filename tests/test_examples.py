@@ -126,7 +126,7 @@ def test_the_readmes_picture_can_be_drawn(example, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["reference_analysis", "analytic_against_mcmc", "simulation_study"]
+    "name", ["reference_analysis", "analytic_against_mcmc", "mixed_models", "simulation_study"]
 )
 def test_the_notebook_runs_and_is_stored_with_its_pictures(name):
     notebook = nbformat.read(EXAMPLES / "notebooks" / f"{name}.ipynb", as_version=4)

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg._distributions.multivariate_t import draw_with_mixing
+from jaxreg._arithmetic.low_rank import LowRank
+from jaxreg._arithmetic.triangular import times
+from jaxreg._distributions.multivariate_t import MultivariateT, draw_with_mixing
 from jaxreg._distributions.univariate import as_shape
 from jaxreg._inputs.arrays import USE_FLOAT64
 from jaxreg._jax.records import is_traced, record
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS
-from jaxreg._model.batch import compiled
-from jaxreg._model.posterior import Posterior, as_posterior, factor_of
+from jaxreg._model.batch import batched, compiled
+from jaxreg._model.posterior import Posterior, as_posterior, df_of, factor_of, unit_factor
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, PRNGKeyArray
@@ -55,7 +57,10 @@ def sample(key: PRNGKeyArray, post: Posterior, shape: int | tuple[int, ...] = ()
 
 @functools.partial(compiled, static=(2,))
 def _sample(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Draws, Array | None]:
-    beta, mixing = draw_with_mixing(post.beta, key, shape)
+    if isinstance(factor_of(post).inverse, LowRank):
+        beta, mixing = _with_no_matrix(key, post, shape)
+    else:
+        beta, mixing = draw_with_mixing(post.beta, key, shape)
     sigma, is_blurred = jnp.broadcast_to(post.s, mixing.shape) / mixing, None
     if post.intercept and beta.dtype == jnp.float32:
         rounding = jnp.finfo(beta.dtype).eps / 4 * (jnp.abs(post.coef) + post.se)[..., 0]
@@ -64,3 +69,12 @@ def _sample(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Draws,
         )
         beta = jnp.where(lax.expand_dims(is_blurred[..., None], range(len(shape))), jnp.nan, beta)
     return Draws(beta, sigma), is_blurred
+
+
+def _with_no_matrix(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Of a wide fit: a spherical T, and then the factor."""
+    zeros, df = jnp.zeros_like(post.coef), jnp.broadcast_to(df_of(post), post.s.shape)
+    sphere = MultivariateT._of(df, zeros, zeros[..., None], zeros + post.s[..., None])
+    steps, mixing = draw_with_mixing(sphere, key, shape)
+    steps = times(batched(unit_factor)(post), steps)
+    return jnp.broadcast_to(post.coef, steps.shape) + steps, mixing

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxreg._distributions.univariate import common_type
 from jaxreg._inputs.arrays import USE_FLOAT64, known, require, same_rank
+from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.status import Status
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 TOLERANCE = 0.05
 
 
+@takes_formula_fits
 def log_bayes_factor(first: Posterior, second: Posterior) -> Float[Array, ""]:
     """`log p(y | first) - log p(y | second)`, for fits under `Ridge`, `Conjugate` or `GPrior`.
 

@@ -15,7 +15,7 @@ from jaxreg._arithmetic.triangular import norm
 from jaxreg._distributions.multivariate_t import MultivariateT, squared_distance
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
-from jaxreg._inference.prediction import raise_if_blurred
+from jaxreg._inference.prediction import raise_if_blurred, status_of_answer
 from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
 from jaxreg._inputs.digits import in_two_words
 from jaxreg._inputs.frames import column_labels
@@ -183,7 +183,9 @@ def _linear(
         allowed = STANDARD_ERRORS * post.s * norm(factor) + eps * jnp.abs(loc)
         is_blurred = post.ok & (eps / 4 * norm(steps) > allowed).any()
         valid &= ~is_blurred
-    return MultivariateT._of(df_of(post), *nan_unless(valid, (loc, post.s * factor))), is_blurred
+    loc, factor = nan_unless(valid, (loc, post.s * factor))
+    status = status_of_answer(post, is_blurred)
+    return MultivariateT._of(df_of(post), loc, factor, status=status), is_blurred
 
 
 _contrast = batched(_linear)

@@ -17,6 +17,7 @@ from jaxreg._inference.deletion import Deletion, coefficient_shifts, delete
 from jaxreg._inference.predictive import RowwiseT
 from jaxreg._inference.projection import centred, map_rows
 from jaxreg._inputs.data import Data, as_given
+from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._jax.devices import whatever_the_sharding
 from jaxreg._jax.records import is_traced, record
 from jaxreg._least_squares import accuracy
@@ -60,6 +61,7 @@ class Influence:
     dfbetas: Float[Array, "n k"]
 
 
+@takes_formula_fits
 def influence(
     post: Posterior,
     X: ArrayLike,
@@ -77,6 +79,7 @@ def influence(
     return _on_own_data(_influence, as_reference(post, "influence"), X, y, weights, mask)
 
 
+@takes_formula_fits
 def leave_one_out(
     post: Posterior,
     X: ArrayLike,

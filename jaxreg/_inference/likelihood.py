@@ -13,6 +13,7 @@ from jaxreg._arithmetic.reductions import total
 from jaxreg._distributions.multivariate_t import as_point
 from jaxreg._inputs.arrays import as_numbers, as_parameters, known, require, same_rank
 from jaxreg._inputs.digits import in_two_words
+from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._jax.records import record, show
 from jaxreg._least_squares.sums import Sums
 from jaxreg._model.batch import batched, compiled, each_member, nan_unless
@@ -62,6 +63,7 @@ def fit_statistics(post: Posterior) -> FitStatistics:
     return _fit_statistics(as_reference(post, "fit_statistics"))
 
 
+@takes_formula_fits
 def deviance(post: Posterior, beta: ArrayLike) -> Float[Array, "..."]:
     """`Q(β) = Σ w (y - x'β)²`, from the moments alone. Leading axes broadcast as in draws.
 
@@ -73,6 +75,7 @@ def deviance(post: Posterior, beta: ArrayLike) -> Float[Array, "..."]:
     return _deviance(post, in_two_words(as_numbers(beta, "beta"), post.s.dtype))
 
 
+@takes_formula_fits
 def log_likelihood(post: Posterior, beta: ArrayLike, phi: ArrayLike) -> Float[Array, "..."]:
     """`(n log(ϕ / 2π) + Σ log w - ϕ Q(β)) / 2`.
 

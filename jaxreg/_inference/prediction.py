@@ -19,6 +19,7 @@ from jaxreg._inference.projection import coordinates, locate
 from jaxreg._inputs.arrays import USE_FLOAT64, as_floats, known, require
 from jaxreg._inputs.data import as_new_rows
 from jaxreg._inputs.digits import Digits
+from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._inputs.frames import check_row_labels
 from jaxreg._jax.records import is_traced, unchecked
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
@@ -46,6 +47,7 @@ class NewRows(NamedTuple):
     weights: Float[Array, " #r"] | None  # None for the regression function
 
 
+@takes_formula_fits
 def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = None) -> Prediction:
     """Each new observation: `T_df(x'β̂, s² (1/w + x'Vx))`, where `w` is its weight.
 
@@ -59,6 +61,7 @@ def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = No
     return _prediction(post, _new_rows(post, X_new, 1.0 if weights is None else weights))
 
 
+@takes_formula_fits
 def predict_mean(post: Posterior, X_new: ArrayLike) -> Prediction:
     """The regression function at each row: `T_df(x'β̂, s² x'Vx)`. Its `loc` is the fitted value.
 
@@ -69,6 +72,7 @@ def predict_mean(post: Posterior, X_new: ArrayLike) -> Prediction:
     return _prediction(post, _new_rows(post, X_new, None))
 
 
+@takes_formula_fits
 def predict_joint(
     post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = None
 ) -> MultivariateT:

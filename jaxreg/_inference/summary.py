@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxreg._inference.hypotheses import f_test
 from jaxreg._inference.likelihood import fit_statistics
+from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import compiled
@@ -24,9 +25,18 @@ from jaxreg._model.posterior import (
     status_counts,
 )
 from jaxreg._model.priors import Reference
-from jaxreg._report.table import Table, listing, long_form, number, tail_area
+from jaxreg._report.table import (
+    Table,
+    digits_to_show,
+    interval_headings,
+    listing,
+    long_form,
+    number,
+    tail_area,
+)
 
 
+@takes_formula_fits
 def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float = 0.95) -> Table:
     """A table that prints as text, shows as HTML in a notebook and has `.to_frame()`.
 
@@ -49,17 +59,14 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
     found = jax.device_get(_numbers(post, post.interval(level)))
     coef, se, lower, upper, t, log_p = np.moveaxis(found["rows"], -2, 0)
     p = np.exp(log_p.astype(float))
-    ends = {f"{50 - 50 * float(level):.6g}%": lower, f"{50 + 50 * float(level):.8g}%": upper}
+    ends = dict(zip(interval_headings(level), (lower, upper), strict=True))
     columns = long_form(post.status.shape, "term", labels, coef=coef, se=se, **ends, t=t, p=p)
     if responses := labels_of(post).responses:
         columns = {
             "member": columns["member"],
             "response": np.array(responses, object)[columns["member"]],
         } | columns
-    # A tight interval needs more digits than usual for its ends to differ.
-    digits = np.log10(np.clip(np.abs(np.nan_to_num(t)), 10, 1e12)).astype(int).ravel() + 3
-    digits = np.minimum(digits, np.finfo(coef.dtype).precision + 1)
-    shown = dict.fromkeys(["coef", *ends], digits)
+    shown = dict.fromkeys(["coef", *ends], digits_to_show(t))
     prior = "reference" if isinstance(post.prior, Reference) else type(post.prior).__name__
     if post.status.ndim:
         return Table(

@@ -126,6 +126,13 @@ def fit_through_moments(data: Data, prior: Prior, intercept: bool) -> Posterior:
     return _fit(data, prior, intercept, None, None, False)[0]
 
 
+def fit_by(
+    only: Method | None, data: Data, prior: Prior, intercept: bool
+) -> tuple[Posterior, Array]:
+    """By that method alone, if one is given, and whether that was enough."""
+    return _fit(data, prior, intercept, None, only, _is_wide(data, prior))
+
+
 def _is_wide(data: Data, prior: Prior) -> bool:
     n, p = data.X.shape
     return p > max(n, WIDE_PREDICTORS) and is_diagonal(prior)

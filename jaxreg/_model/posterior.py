@@ -20,6 +20,7 @@ from jaxreg._distributions.univariate import as_tail, evaluate
 from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
 from jaxreg._inputs.data import MAX_PREDICTORS, Labels
 from jaxreg._inputs.digits import Digits
+from jaxreg._inputs.formula_fits import unwrapped
 from jaxreg._inputs.names import coefficient_names
 from jaxreg._jax.records import is_concrete, record, replace, shared, show, static
 from jaxreg._least_squares.factor import Factor
@@ -174,7 +175,7 @@ class Posterior(Named):
 
 def as_posterior(value: Any) -> Posterior:
     """A formula's fit stands for its posterior."""
-    value = getattr(value, "posterior", value) if hasattr(value, "formula") else value
+    value = unwrapped(value)
     if not isinstance(value, Posterior):
         hint = " Pass its .posterior." if hasattr(value, "posterior") else ""
         raise TypeError(f"Expected the result of jaxreg.fit. Got {type(value).__name__}.{hint}")
@@ -357,7 +358,7 @@ def _beta(post: Posterior) -> MultivariateT:
                 f"{MAX_PREDICTORS:,}. jaxreg.sample, jaxreg.contrast and post.interval need none."
             )
         factor = jnp.diag(factor.diagonal) + matmul(factor.left, factor.right)
-    return MultivariateT._of(post._df, post.coef, post.s * factor)
+    return MultivariateT._of(post._df, post.coef, post.s * factor, status=post.status)
 
 
 @jax.jit

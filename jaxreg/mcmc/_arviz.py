@@ -2,24 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import MCMC
+from scipy import stats
 
 from jaxreg._inference.draws import sample
 from jaxreg._inference.influence import leave_one_out
 from jaxreg._inputs.arrays import USE_FLOAT64
-from jaxreg._inputs.data import Data
+from jaxreg._inputs.data import Data, as_given
+from jaxreg._inputs.frames import column_names
+from jaxreg._inputs.names import coefficient_names
+from jaxreg._inputs.options import as_flag
+from jaxreg._model.fit import REFERENCE
 from jaxreg._model.posterior import Posterior, names_of
 from jaxreg._optional import optional
 from jaxreg._report.table import listing
 from jaxreg.mcmc._collapsed import Block, at_each_draw
+from jaxreg.mcmc._draws import as_chains
+from jaxreg.mcmc._model import pose
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, PRNGKeyArray
+    from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+
+def to_arviz(
+    draws: Any,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    intercept: bool = True,
+    weights: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    names: Sequence[str] | None = None,
+) -> Any:
+    """ArviZ's container for `draws`, given as for `compare`, with the pointwise log-likelihood.
+
+    Rows that are out are left out, and the coordinate `row` gives the positions of the rest.
+    """
+    data = as_given(X, y, weights, mask).rows
+    problem = pose(data, REFERENCE, as_flag(intercept, "intercept"), np)
+    labels = coefficient_names(
+        column_names(X) if names is None else names, data.X.shape[1], intercept
+    )
+    chains, rows = as_chains(draws, len(labels)), np.flatnonzero(problem.weights)
+    design, observed, weight = (np.asarray(array)[rows] for array in problem[:3])
+    sigma = chains["phi"] ** -0.5
+    pointwise = stats.norm.logpdf(
+        observed, chains["beta"] @ design.T, sigma[..., None] / np.sqrt(weight)
+    )
+    groups = {
+        "posterior": chains | {"sigma": sigma},
+        "log_likelihood": {"y": pointwise},
+        "observed_data": {"y": observed},
+    }
+    coords = {"coefficient": labels, "row": rows}
+    return _container(groups, coords, {"beta": ["coefficient"], "y": ["row"]})
 
 
 def collapsed_to_arviz(key: PRNGKeyArray, sampler: MCMC, *args: Any, **kwargs: Any) -> Any:
@@ -72,10 +114,10 @@ def collapsed_to_arviz(key: PRNGKeyArray, sampler: MCMC, *args: Any, **kwargs: A
     groups = {"posterior": outer, "log_likelihood": scores}
     if "diverging" in statistics:
         groups["sample_stats"] = {"diverging": statistics["diverging"]}
-    return container(groups, coords, dims)
+    return _container(groups, coords, dims)
 
 
-def container(groups: dict[str, Any], coords: dict[str, Any], dims: dict[str, Any]) -> Any:
+def _container(groups: dict[str, Any], coords: dict[str, Any], dims: dict[str, Any]) -> Any:
     arviz = optional("arviz", "arviz")
     if arviz.__version__.startswith("0."):  # the last series that runs on Python 3.11
         return arviz.from_dict(**groups, coords=coords, dims=dims)

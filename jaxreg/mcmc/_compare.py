@@ -18,6 +18,7 @@ from jaxreg._distributions.gamma import Gamma
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._inputs.digits import on_host
+from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._model.diagnosis import raise_unless_ok
 from jaxreg._model.posterior import Posterior, as_single, factor_of, n_coefficients, names_of
 from jaxreg._report.table import Table, Tabular, listing, long_form
@@ -108,6 +109,7 @@ class Report(Tabular):
         ]
 
 
+@takes_formula_fits
 def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) -> Report:
     """Test draws from any sampler against the closed form.
 

@@ -1,15 +1,13 @@
-"""Our distributions as NumPyro's, and draws as ArviZ's."""
+"""Our distributions as NumPyro's."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import transforms
-from scipy import stats
 
 from jaxreg._arithmetic.triangular import triangular_root
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
@@ -17,18 +15,10 @@ from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import Normal, StudentT
 from jaxreg._inference.predictive import Prediction
-from jaxreg._inputs.data import as_given
-from jaxreg._inputs.frames import column_names
-from jaxreg._inputs.names import coefficient_names
-from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
-from jaxreg._model.fit import REFERENCE
-from jaxreg._optional import optional
-from jaxreg.mcmc._draws import as_chains
-from jaxreg.mcmc._model import pose
 
 if TYPE_CHECKING:
-    from jaxtyping import ArrayLike
+    pass
 
 
 def to_numpyro(distribution: Any) -> dist.Distribution:
@@ -93,43 +83,3 @@ class _JointlyDrawn(dist.StudentT):
 
     def log_prob(self, value: Any) -> Any:
         return self.prediction._alone().log_prob(value)
-
-
-def to_arviz(
-    draws: Any,
-    X: ArrayLike,
-    y: ArrayLike,
-    *,
-    intercept: bool = True,
-    weights: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    names: Sequence[str] | None = None,
-) -> Any:
-    """ArviZ's container for `draws`, given as for `compare`, with the pointwise log-likelihood.
-
-    Rows that are out are left out, and the coordinate `row` gives the positions of the rest.
-    """
-    arviz = optional("arviz", "arviz")
-    data = as_given(X, y, weights, mask).rows
-    problem = pose(data, REFERENCE, as_flag(intercept, "intercept"), np)
-    labels = coefficient_names(
-        column_names(X) if names is None else names, data.X.shape[1], intercept
-    )
-    chains, rows = as_chains(draws, len(labels)), np.flatnonzero(problem.weights)
-    design, observed, weight = (np.asarray(array)[rows] for array in problem[:3])
-    sigma = chains["phi"] ** -0.5
-    pointwise = stats.norm.logpdf(
-        observed, chains["beta"] @ design.T, sigma[..., None] / np.sqrt(weight)
-    )
-    groups = {
-        "posterior": chains | {"sigma": sigma},
-        "log_likelihood": {"y": pointwise},
-        "observed_data": {"y": observed},
-    }
-    axes = {
-        "coords": {"coefficient": labels, "row": rows},
-        "dims": {"beta": ["coefficient"], "y": ["row"]},
-    }
-    if arviz.__version__.startswith("0."):  # the last series that runs on Python 3.11
-        return arviz.from_dict(**groups, **axes)
-    return arviz.from_dict(groups, **axes)

@@ -15,7 +15,7 @@ from jaxreg._inputs.data import Given, as_given
 from jaxreg._inputs.names import coefficient_names
 from jaxreg._jax.records import is_traced, record, static
 from jaxreg._least_squares.problem import Method
-from jaxreg._model.fit import _fit
+from jaxreg._model.fit import fit_by
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior
 from jaxreg.simulation._methods import Methods, Reading, estimand_names, read
@@ -114,7 +114,7 @@ class Protocol:
         """The study's own fit, and whether it is settled."""
         only = Method.ONE_PASS if self.one_pass else None
         data = given.rounded(shift=self.intercept)
-        post, is_settled = _fit(data, self.prior, self.intercept, None, only)
+        post, is_settled = fit_by(only, data, self.prior, self.intercept)
         return post, is_settled | (only is None)
 
     def apply(self, name: str, index: Array | int, made: Replicate) -> Any:

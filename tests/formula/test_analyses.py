@@ -232,3 +232,12 @@ def test_a_formulas_fit_stands_for_its_posterior(fitted):
     assert_allclose(jaxreg.fit_statistics(fitted).residual_deviance, FULL)
     assert_allclose(jaxreg.contrast(fitted, np.eye(6)[0]).loc, CELL_MEANS[0])
     assert jaxreg.anova(fitted).table()["term"][:3].tolist() == ["a", "b", "a:b"]
+
+
+def test_functions_of_a_posterior_work_out_a_formulas_terms(fitted):
+    for predict in (jaxreg.predict, jaxreg.predict_mean):
+        assert_allclose(predict(fitted, FRAME[2::-1]).loc, CELL_MEANS[[1, 0, 0]])
+    assert_allclose(jaxreg.predict(fitted, fitted.design.X[:3]).loc, CELL_MEANS[[0, 0, 1]])
+    assert jaxreg.summary(fitted, level=0.9).title.startswith("y ~ a * b")
+    assert_allclose(jaxreg.influence(fitted).leverage, 1 / SIZES[CELL])
+    assert_allclose(jaxreg.deviance(fitted, np.zeros(6)), (FRAME.y**2).sum())

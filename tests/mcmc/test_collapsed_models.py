@@ -67,7 +67,7 @@ def test_a_block_inside_scan_counts_each_step():
         scan(step, None, jnp.stack([y, y**2]))
 
     wanted = [exact_penalised(X, own, np.eye(3)[1:] * at) for own, at in ((y, 1), (y**2, 2))]
-    at = {"precision": np.array([1.0, 4])}
+    at = {"precision": jnp.array([1.0, 4])}
     prior = stats.lognorm(1).logpdf(at["precision"]).sum()
     assert_allclose(log_density(model, (), {}, at)[0] - prior, sum(w.log_marginal for w in wanted))
     posts = mcmc.collapsed_posteriors(model, {"precision": np.tile([1.0, 4], (3, 1))})["y"]

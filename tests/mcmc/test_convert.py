@@ -24,6 +24,9 @@ def test_numpyros_distributions_have_the_same_density():
         posts.sigma2,
         posts.sigma,
         jaxreg.F(3, 7),
+        jaxreg.Normal(1, 2),
+        jaxreg.StudentT(np.inf, 1, 2),
+        jaxreg.MultivariateT(np.inf, [0, 1], [[2, 1], [1, 2]]),
     ):
         at = ours.sample(jax.random.key(0), 2)
         assert_allclose(mcmc.to_numpyro(ours).log_prob(at), ours.log_prob(at), rtol=1e-6)

@@ -173,6 +173,15 @@ def test_a_wide_fit_agrees_with_its_own_moments(intercept):
         )
 
 
+@pytest.mark.slow
+def test_a_wide_fits_draws_have_its_spread():
+    post = jaxreg.fit(WIDE, y, weights=WEIGHTS, prior=Ridge(WIDE_PRECISION))
+    rows, key = np.r_[WIDE[:2], np.zeros((1, 110))], jax.random.key(0)
+    law = jaxreg.predict_mean(post, rows)
+    for draws in (jaxreg.sample(key, post, 4000).beta @ design(rows).T, law.sample(key, 4000)):
+        assert stats.kstest(law.cdf(draws), "uniform").pvalue.min() > 1e-3
+
+
 def test_a_wide_fit_plans_no_square_of_its_columns():
     def evidence(precision, X):
         return jaxreg.fit(X, y, prior=Ridge(precision)).log_marginal

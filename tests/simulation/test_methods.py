@@ -174,10 +174,11 @@ def test_imprecise_fits_cannot_select_a_methods_replicates(float32):
         simulation.run(KEY, offset, 2000, methods={"slope": by_hand})
 
 
-def test_a_prediction_keeps_the_status_of_its_fit():
+def test_a_derived_result_keeps_the_status_of_its_fit():
     def status(X):
         post = jaxreg.fit(X, np.array([1.0, 3, 2, 5]))
-        laws = jaxreg.predict(post, [1.0]), jaxreg.predict_joint(post, [1.0])
-        return [simulation._methods.read("", law, 0.95, 1).status for law in laws]
+        laws = [f(post, [1.0, 2]) for f in (jaxreg.predict, jaxreg.predict_joint)]
+        laws += [post.beta, jaxreg.contrast(post, np.eye(2)).marginals]
+        return [simulation._methods.read("", law, 0.95, 2).status for law in laws]
 
-    assert jax.jit(status)(np.ones(4)) == [Status.RANK_DEFICIENT] * 2
+    assert jax.jit(status)(np.ones(4)) == [Status.RANK_DEFICIENT] * 4
