@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +16,6 @@ from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import Normal, StudentT
 from jaxreg._inference.predictive import Prediction
 from jaxreg._jax.records import is_traced
-
-if TYPE_CHECKING:
-    pass
 
 
 def to_numpyro(distribution: Any) -> dist.Distribution:
