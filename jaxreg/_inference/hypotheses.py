@@ -16,6 +16,7 @@ from jaxreg._distributions.multivariate_t import MultivariateT, squared_distance
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._inference.prediction import raise_if_blurred, status_of_answer
+from jaxreg._inference.robust import Sandwich, fit_of, robust_contrast
 from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
 from jaxreg._inputs.digits import in_two_words
 from jaxreg._inputs.frames import column_labels
@@ -61,7 +62,7 @@ class FTest:
         return tail_area(float(p)) if not p.ndim and p < 1e-300 else p
 
 
-def contrast(post: Posterior, L: ArrayLike) -> MultivariateT:
+def contrast(post: Posterior | Sandwich, L: ArrayLike) -> MultivariateT:
     """The posterior of `L @ β`: `T_df(Lβ̂, s² L V L')`. `L` is `(r, k)`, or `(k,)` for one row.
 
     Rows of the identity give the marginal of a subset.
@@ -70,10 +71,10 @@ def contrast(post: Posterior, L: ArrayLike) -> MultivariateT:
     >>> print(jaxreg.contrast(post, [0, 1]).marginals.sf(1.0).round(3))  # P(slope > 1)
     [0.934]
     """
-    post = as_posterior(post)
-    law, is_blurred = _contrast(post, *_as_contrasts(L, post))
+    fit = as_posterior(fit_of(post))
+    law, is_blurred = _contrast(fit, *_as_contrasts(L, fit))
     raise_if_blurred(is_blurred)
-    return law
+    return robust_contrast(post, law) if isinstance(post, Sandwich) else law
 
 
 def each_contrast(post: Posterior, L: np.ndarray, constants: np.ndarray) -> StudentT:
@@ -88,7 +89,7 @@ def shifted(law: Any, constants: np.ndarray) -> Any:
 
 
 def f_test(
-    post: Posterior,
+    post: Posterior | Sandwich,
     *,
     indices: Sequence[int] | None = None,
     L: ArrayLike | None = None,
@@ -101,7 +102,7 @@ def f_test(
     >>> jaxreg.f_test(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]))
     FTest(statistic=36.125, df1=1, df2=2, p_value=0.026583)
     """
-    post = as_posterior(post)
+    robust, post = post if isinstance(post, Sandwich) else None, as_posterior(fit_of(post))
     k = n_coefficients(post)
     if indices is not None and L is not None:
         raise TypeError("Give indices or L, not both.")
@@ -109,7 +110,7 @@ def f_test(
         chosen = range(post.intercept, k) if indices is None else as_indices(indices, k, "indices")
         if not chosen:
             raise ValueError("There is nothing to test. Give some indices, as in indices=[0].")
-        if indices is None and isinstance(value, int | float) and value == 0:
+        if indices is None and isinstance(value, int | float) and value == 0 and not robust:
             return _overall_test(post)
         L = np.eye(k)[list(chosen)]
     (rows, eps, independent), (target,) = _as_contrasts(L, post), as_floats(value=value)
@@ -118,15 +119,42 @@ def f_test(
             f"value must be one number, or of shape ({len(rows.high)},). Got {target.shape}."
         )
     require(abs(known(target)) < np.inf, "value must be finite.", value=target)
-    return _f_test(post, rows, eps, independent, target)
+    if not robust:
+        return _f_test(post, rows, eps, independent, target)
+    test = _robust_test(robust, _contrast(post, rows, eps, independent)[0], target)
+    if (
+        not is_traced(test)
+        and not test.df1.ndim
+        and test.df1 > test.df2
+        and robust.kind == "clusters"
+    ):
+        raise ValueError(
+            f"{test.df2 + 1:g} clusters can test at most {test.df2:g} restrictions at once, not "
+            f"{test.df1:g}. Test fewer, with indices= or L=."
+        )
+    return test
 
 
 def judged_by_f(post: Posterior, square: Array, df1: Any) -> FTest:
     """From squared distances in units of `s`, each over `df1` dimensions."""
-    df1, df2 = jnp.asarray(df1, square.dtype), df_of(post)
-    statistic = nan_unless(post.ok & (df1 > 0), square / jnp.maximum(df1, 1))
-    log_p = F._of(df1=df1, df2=df2).log_sf(statistic)
-    return FTest(statistic, df1, post.df, jnp.exp(log_p), log_p)
+    return _judged(post.ok, square, jnp.asarray(df1, square.dtype), df_of(post), post.df)
+
+
+def _judged(ok: Array, square: Array, df1: Array, safe_df2: Array, df2: Array) -> FTest:
+    statistic = nan_unless(ok & (df1 > 0), square / jnp.maximum(df1, 1))
+    log_p = F._of(df1=df1, df2=safe_df2).log_sf(statistic)
+    return FTest(statistic, df1, df2, jnp.exp(log_p), log_p)
+
+
+@jax.jit
+def _robust_test(robust: Sandwich, law: MultivariateT, value: Array) -> FTest:
+    rank = (law.factor != 0).any(-1).sum(-1, law.loc.dtype)
+    law = robust_contrast(robust, law)
+    square, *_, valid = squared_distance(
+        law, jnp.broadcast_to(value.astype(rank.dtype), law.loc.shape)
+    )
+    has_enough = robust.kind != "clusters" or rank <= law.df
+    return _judged(valid & has_enough, square, rank, law.df, robust.df)
 
 
 def _as_contrasts(L: Any, post: Posterior) -> tuple[Double, Array | None, Any]:

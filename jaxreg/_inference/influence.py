@@ -6,36 +6,26 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.student_t import StudentT
-from jaxreg._inference.deletion import Deletion, coefficient_shifts, delete
+from jaxreg._inference.deletion import Deletion, coefficient_shifts
+from jaxreg._inference.own_rows import Own, on_own_rows
 from jaxreg._inference.predictive import RowwiseT
-from jaxreg._inference.projection import centred, map_rows
-from jaxreg._inputs.data import Data, as_given
+from jaxreg._inference.projection import map_rows
 from jaxreg._inputs.formula_fits import takes_formula_fits
-from jaxreg._jax.devices import whatever_the_sharding
-from jaxreg._jax.records import is_traced, record
+from jaxreg._jax.records import record
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.factor import Factor
-from jaxreg._model.batch import compiled, each_member, nan_unless
+from jaxreg._model.batch import nan_unless
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
     as_reference,
     df_of,
-    factor_of,
-    has_estimates,
-    labels_of,
-    n_predictors,
     n_slopes_in,
-    only_columns,
-    sums_of,
-    without_nan,
 )
 
 if TYPE_CHECKING:
@@ -76,7 +66,9 @@ def influence(
     >>> print(np.array(jaxreg.influence(jaxreg.fit(x, y), x, y).leverage).round(2))
     [0.7 0.3 0.3 0.7]
     """
-    return _on_own_data(_influence, as_reference(post, "influence"), X, y, weights, mask)
+    return on_own_rows(
+        _row_by_row(_influence), as_reference(post, "influence"), X, y, weights, mask
+    )
 
 
 @takes_formula_fits
@@ -97,7 +89,7 @@ def leave_one_out(
     >>> print(jaxreg.leave_one_out(jaxreg.fit(x, y), x, y).log_prob(y).sum().round(2))
     -6.91
     """
-    rows = _on_own_data(_leave_one_out, as_posterior(post), X, y, weights, mask)
+    rows = on_own_rows(_row_by_row(_leave_one_out), as_posterior(post), X, y, weights, mask)
     return RowwiseT._of(**rows | {"df": rows["df"][..., :1]})  # one for all: tails are quicker
 
 
@@ -147,74 +139,10 @@ def _leave_one_out(post: Posterior, factor: Factor, row: Deletion, _: Array) -> 
     }
 
 
-def _on_own_data(of_rows: Callable[..., Any], post: Posterior, *rows: Any) -> Any:
-    data = (
-        as_given(*rows, like=labels_of(post), may_be_wide=True)
-        ._replace(dtype=post.s.dtype)
-        .rounded(shift=post.intercept)
-    )
-    if data.X.shape[1] != n_predictors(post):
-        raise ValueError(
-            f"X must have the {n_predictors(post)} columns of the fit. Got {data.X.shape[1]}."
-        )
-    if data.y.ndim == 2 and data.y.shape[1:] != post.status.shape:
-        raise ValueError(
-            f"y has {data.y.shape[1]} columns, but the posterior's batch shape is "
-            f"{post.status.shape}. Pass the y that was fitted."
-        )
-    result, agreements = _over_batch(of_rows, post, data)
-    if not is_traced(agreements):
-        faults = ("number of rows", "weights", "means and residuals")
-        for what, agrees in zip(faults, jax.device_get(agreements), strict=True):
-            if not agrees.all():
-                raise ValueError(
-                    f"These data do not have the {what} of the fit, which counted "
-                    f"{np.max(post.moments.count):g} rows. Pass the X, y, weights and mask that "
-                    "were fitted. For a batch from jax.vmap, map this call too."
-                )
-    return result
-
-
-@functools.partial(compiled, static=(0,))
-def _over_batch(
-    of_rows: Callable[..., Any], post: Posterior, data: Data
-) -> tuple[Any, list[Array]]:
-    weights, (x_digits, y_digits) = data.row_weights(), data.digits or (None, None)
-    w = jnp.ones(len(data.X), post.s.dtype) if weights is None else weights.astype(post.s.dtype)
-
+@functools.cache
+def _row_by_row(of_rows: Callable[..., Any]) -> Callable[[Own, None], Any]:
     def of_chunk(shared: tuple[Posterior, Factor, Array], X: Array, rows: Deletion) -> Any:
         post, factor, valid = shared
         return nan_unless(valid, of_rows(post, factor, rows, X))
 
-    def of_data(
-        one: Posterior, X: Array, y: Array, w: Array, y_digits: Any
-    ) -> tuple[Any, list[Array]]:
-        safe, sums, factor = without_nan(one), sums_of(one), factor_of(one, x_digits, y_digits)
-        X = only_columns(one, X)
-        rows, adds_up = delete(safe, factor, X, y, w)
-        centred_X, centred_y = (
-            centred(c.mean - digits.origin if digits else c.mean, values) / c.unit[None]
-            for c, digits, values in ((sums.x, x_digits, X), (sums.y, y_digits, y[:, None]))
-        )
-        fitted_sums = sums.only(one.columns)
-        agreements = [
-            (w != 0).sum().astype(w.dtype) == one.moments.count,
-            jnp.abs(w.sum() / sums.weight.value - 1) < 1e-3,
-            adds_up
-            & accuracy.rows_match(fitted_sums, only_columns(one, centred_X), centred_y[:, 0], w),
-        ]
-        valid = has_estimates(one) & jnp.stack(agreements).all()
-        result = map_rows(of_chunk, (safe, factor, valid), X, rows)
-        return result, [agrees | ~has_estimates(one) for agrees in agreements]
-
-    def of_member(one: Posterior, own: Any = (data.y, w, y_digits)) -> tuple[Any, list[Array]]:
-        return whatever_the_sharding(of_data, one, data.X, *own)
-
-    if data.y.ndim == 1:
-        return each_member(of_member, post.status.shape, post)
-    own = (
-        data.y.T,
-        w.T if w.ndim == 2 else w[None],
-        jax.tree.map(lambda leaf: leaf[:, None], y_digits),
-    )
-    return each_member(of_member, post.status.shape, post, own)
+    return lambda own, _: map_rows(of_chunk, (own.post, own.factor, own.valid), own.X, own.rows)

@@ -16,6 +16,7 @@ from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.student_t import status_like
 from jaxreg._inference.predictive import Prediction, Shared
 from jaxreg._inference.projection import coordinates, locate
+from jaxreg._inference.robust import Sandwich, fit_of, robust_prediction
 from jaxreg._inputs.arrays import USE_FLOAT64, as_floats, known, require
 from jaxreg._inputs.data import as_new_rows
 from jaxreg._inputs.digits import Digits
@@ -62,14 +63,15 @@ def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = No
 
 
 @takes_formula_fits
-def predict_mean(post: Posterior, X_new: ArrayLike) -> Prediction:
+def predict_mean(post: Posterior | Sandwich, X_new: ArrayLike) -> Prediction:
     """The regression function at each row: `T_df(x'β̂, s² x'Vx)`. Its `loc` is the fitted value.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(jaxreg.predict_mean(post, [0, 5]).loc.round(2))
     [-0.5  8. ]
     """
-    return _prediction(post, _new_rows(post, X_new, None))
+    law = _prediction(fit_of(post), _new_rows(fit_of(post), X_new, None))
+    return robust_prediction(post, law) if isinstance(post, Sandwich) else law
 
 
 @takes_formula_fits

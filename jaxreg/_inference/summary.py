@@ -11,11 +11,13 @@ import numpy as np
 
 from jaxreg._inference.hypotheses import f_test
 from jaxreg._inference.likelihood import fit_statistics
+from jaxreg._inference.robust import Sandwich, fit_of
 from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import compiled
 from jaxreg._model.diagnosis import explain
+from jaxreg._model.marginals import Marginals
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
@@ -37,7 +39,9 @@ from jaxreg._report.table import (
 
 
 @takes_formula_fits
-def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float = 0.95) -> Table:
+def summary(
+    post: Posterior | Sandwich, names: Sequence[str] | None = None, *, level: float = 0.95
+) -> Table:
     """A table that prints as text, shows as HTML in a notebook and has `.to_frame()`.
 
     `names` are those of the predictors, and by default those of the frame that was fitted.
@@ -53,10 +57,12 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
     R² = 0.9409, adjusted 0.9113
     F = 31.84 on 1 and 2 df, p = 0.0300
     """
-    if is_traced(as_posterior(post)):
+    result, post = post, as_posterior(fit_of(post))
+    if is_traced(result):
         raise TypeError("summary needs concrete numbers. Call it outside jit, vmap and grad.")
     labels = names_of(post, names)
-    found = jax.device_get(_numbers(post, post.interval(level)))
+    numbers = _robust_numbers if isinstance(result, Sandwich) else _numbers
+    found = jax.device_get(numbers(result, result.interval(level)))
     coef, se, lower, upper, t, log_p = np.moveaxis(found["rows"], -2, 0)
     p = np.exp(log_p.astype(float))
     ends = dict(zip(interval_headings(level), (lower, upper), strict=True))
@@ -68,25 +74,35 @@ def summary(post: Posterior, names: Sequence[str] | None = None, *, level: float
         } | columns
     shown = dict.fromkeys(["coef", *ends], digits_to_show(t))
     prior = "reference" if isinstance(post.prior, Reference) else type(post.prior).__name__
+    model = f"sandwich ({result.kind})" if isinstance(result, Sandwich) else f"{prior} prior"
     if post.status.ndim:
         return Table(
-            f"{post.status.size:,} linear regressions, {prior} prior",
+            f"{post.status.size:,} linear regressions, {model}",
             columns,
             _batch_notes(post, labels),
             shown,
             ["p"],
         )
-    title = f"Linear regression on {number(found['count'].item())} rows, {prior} prior"
+    title = f"Linear regression on {number(found['count'].item())} rows, {model}"
     return Table(title, columns, _notes(post, found, labels), shown, ["p"])
 
 
 @compiled
 def _numbers(post: Posterior, interval: tuple[Any, Any]) -> dict[str, Any]:
-    rows = jax.numpy.stack([post.coef, post.se, *interval, post.t, post.log_p_values], -2)
-    found: dict[str, Any] = {"rows": rows, "count": post.moments.count}
+    found = {"rows": _rows(post, interval), "count": post.moments.count}
     if isinstance(post.prior, Reference):
         found["statistics"] = fit_statistics(post)
     return found | ({"test": f_test(post)} if n_predictors(post) else {})
+
+
+@jax.jit
+def _robust_numbers(robust: Sandwich, interval: tuple[Any, Any]) -> dict[str, Any]:
+    found = _numbers(robust.fit, interval) | {"rows": _rows(robust, interval), "df": robust.df}
+    return found | ({"test": f_test(robust)} if "test" in found else {})
+
+
+def _rows(result: Marginals, interval: tuple[Any, Any]) -> Any:
+    return jax.numpy.stack([result.coef, result.se, *interval, result.t, result.log_p_values], -2)
 
 
 def _batch_notes(post: Posterior, labels: list[str]) -> list[str]:
@@ -106,12 +122,14 @@ def _notes(post: Posterior, found: dict[str, Any], labels: list[str]) -> list[st
         return number(float(value), digits)
 
     notes = [f"s = {show(post.s)} on {show(post.df)} df"]
+    if "df" in found:
+        notes = [f"T on {show(found['df'])} df"]
     if "statistics" not in found:
         notes.append(f"log evidence = {float(post.log_marginal):.2f}")
     elif n_predictors(post):
         statistics, about = found["statistics"], "" if post.intercept else " (about zero)"
         notes.append(f"R²{about} = {show(statistics.r2)}, adjusted {show(statistics.adj_r2)}")
-    if n_predictors(post) and found["test"].df1:
+    if n_predictors(post) and found["test"].df1 and not np.isnan(found["test"].statistic):
         test = found["test"]
         df = f"{show(test.df1)} and {show(test.df2)} df"
         p = tail_area(math.exp(test.log_p_value))

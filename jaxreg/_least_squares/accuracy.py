@@ -54,7 +54,12 @@ def block_length(n: int) -> int:
 
 def sum_error(n: int, dtype: np.dtype) -> float:
     """A bound on the relative error of a sum. Repeats round alike, so it is linear in length."""
-    return float(jnp.finfo(dtype).eps) * (2 + block_length(n) / 20)
+    return run_error(block_length(n), dtype)
+
+
+def run_error(length: Any, dtype: np.dtype) -> Any:
+    """The same of one run of plain additions, whose `length` may be traced."""
+    return float(jnp.finfo(dtype).eps) * (2 + length / 20)
 
 
 def typical_error(n: int, dtype: np.dtype) -> float:
@@ -82,7 +87,8 @@ def design_loss(sums: Sums, factor: Factor, squares: Array, intercept: bool, err
 
     It is too large for `design_holds` if a column may be dependent, or a sum out of range.
     """
-    floor = noise(sums.x, sums, intercept) * (TOLERANCES[squares.dtype][0] / error)
+    margin = jnp.asarray(TOLERANCES[squares.dtype][0] / error, squares.dtype)
+    floor = noise(sums.x, sums, intercept) * jnp.broadcast_to(margin, squares.shape)
     loss = jnp.maximum(largest(factor.amplification(squares + floor), 0), 1)
     is_safe = every(in_range(squares) | ~factor.columns) & in_range(sums.weight.high)
     return jnp.where(is_safe, loss, jnp.inf)

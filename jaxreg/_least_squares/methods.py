@@ -11,22 +11,22 @@ From sums there are no rows to go back to, so only the first and the third apply
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._arithmetic.double import Double, Words, exact_sum
+from jaxreg._arithmetic.double import Double, exact_sum
 from jaxreg._arithmetic.reductions import every, largest, some, total
 from jaxreg._jax.chunks import Chunk
 from jaxreg._jax.records import replace, zero_unless
 from jaxreg._least_squares import accuracy
+from jaxreg._least_squares.centring import about_means, assembled, from_exact_products
 from jaxreg._least_squares.factor import Factor, exact_factor, plain_factor, regress
 from jaxreg._least_squares.problem import Method, Problem
 from jaxreg._least_squares.products import (
-    Products,
     column_units,
     exact_products,
     products,
@@ -34,7 +34,7 @@ from jaxreg._least_squares.products import (
     weight_unit,
 )
 from jaxreg._least_squares.rows import Window, typical_row
-from jaxreg._least_squares.sums import Columns, Sums, diagonal, or_one, reciprocal, unit_for
+from jaxreg._least_squares.sums import Columns, Sums, diagonal, reciprocal, unit_for
 from jaxreg._least_squares.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -58,12 +58,15 @@ def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning
     """The first method, and then the second where the job is large enough to repay compiling it."""
     dtype, intercept, count = problem.count.dtype, problem.intercept, problem.count
     n = window.shape[1] if window else 1
-    error = accuracy.sum_error(n, dtype)
+    error: Any = accuracy.sum_error(n, dtype)
     if window:
         sums, of_x, of_y = _plain_sums(problem, window, tuning)
     else:
         sums = problem.given_sums
         of_x, of_y = sums.x.square, sums.y.square
+    typical: Any = accuracy.typical_error(n, dtype)
+    if summed := problem.summed:
+        error, typical, of_x, of_y = summed.error, summed.error / 4, summed.of_x, summed.of_y
     is_flat, in_range = of_y[0] == 0, accuracy.in_range(of_y[0])
     if not intercept:
         of_x, of_y = of_x + sums.x.about_zero(sums.weight), of_y + sums.y.about_zero(sums.weight)
@@ -75,7 +78,7 @@ def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning
 
     size = factor.cancelled(of_x, of_y)
     holds = accuracy.response_holds(factor, size, loss, error, count) & in_range
-    rss_error = accuracy.typical_error(n, dtype) * size
+    rss_error = typical * size
     if dtype == jnp.float32:
         holds &= accuracy.evidence_holds(factor, rss_error, count, 16 if window else 0)
     # No method can do more for a NaN, or for a constant, and many responses often include one.
@@ -126,9 +129,10 @@ def _plain_sums(problem: Problem, window: Window, tuning: Tuning) -> tuple[Sums,
     weight = found.design[0, 0]
     if window.all_weights is None:  # as a constant, it saves a division and a kernel
         weight = jnp.full_like(weight, window.shape[1])
-    offsets, centred = _centred(found, 1 / weight)
+    offsets, centred = about_means(found, 1 / weight)
     means, units = tuple(map(exact_sum, shifts, offsets)), tuple(map(jnp.ones_like, offsets))
-    sums = _assembled(problem, Double.of(weight), tuple(map(Double.of, centred)), means, units)
+    sums = assembled(Double.of(weight), tuple(map(Double.of, centred)), means, units, problem.eps)
+    sums = sums.only(problem.columns)
     squares = diagonal(found.design)[1:]
     return (
         sums,
@@ -143,15 +147,7 @@ def _exact_sums(problem: Problem, window: Window, tuning: Tuning) -> Sums:
     shifts, constant = typical_row(window, sampled=False), weight_unit(window)
     units = column_units(window, window.X(), shifts[0]), column_units(window, window.Y(), shifts[1])
     found = exact_products(window, shifts, (constant, *units), tuning)
-    weight = found.design[0, 0]
-    offsets, centred = _centred(found, Double.of(jnp.ones_like(weight.high)) / or_one(weight))
-    means = tuple(
-        offset.map(lambda word, unit=unit: word * (unit * reciprocal(constant))) + shift
-        for offset, unit, shift in zip(offsets, units, shifts, strict=True)
-    )
-    return _assembled(
-        problem, weight.map(lambda word: word * constant[0] * constant[0]), centred, means, units
-    )
+    return from_exact_products(found, shifts, (constant, *units), problem.eps).only(problem.columns)
 
 
 def _of_one_row(problem: Problem, window: Window) -> Sums:
@@ -162,30 +158,9 @@ def _of_one_row(problem: Problem, window: Window) -> Sums:
     x, y = map(jnp.zeros_like, means)
     centred = tuple(map(Double.of, (x[:, None] * x[None], x * y, y)))
     units = tuple(unit_for(jnp.abs(mean) * weight_unit(window)) for mean in means)
-    return _assembled(problem, weight, centred, tuple(map(Double.of, means)), units)
-
-
-def _centred(
-    found: Products, per_weight: Words
-) -> tuple[tuple[Words, Words], tuple[Words, Words, Words]]:
-    """How far the means of `x` and `y` lie from the shifts, and `xx`, `xy` and `yy` about them."""
-    of_x, of_y = found.design[0, 1:], found.cross[:1]
-    x, y = of_x * per_weight[None], of_y * per_weight[None]
-    return (x, y), (
-        found.design[1:, 1:] - of_x[:, None] * x[None],
-        found.cross[1:] - of_x * y,
-        found.own - of_y * y,
+    return assembled(weight, centred, tuple(map(Double.of, means)), units, problem.eps).only(
+        problem.columns
     )
-
-
-def _assembled(
-    problem: Problem, weight: Double, centred: tuple, means: tuple, units: tuple
-) -> Sums:
-    xx, xy, yy = centred
-    x_eps, y_eps = (digits and digits.eps for digits in problem.digits)
-    x = Columns.of(means[0], units[0], diagonal(xx.high), weight, x_eps)
-    y = Columns.of(means[1], units[1], yy.high, weight, y_eps)
-    return Sums.of(weight, x, xx, y, xy, yy).only(problem.columns)
 
 
 def _regress_residuals(

@@ -38,11 +38,21 @@ class Rows:
 
 
 @record
+class Summed:
+    """How sums were rounded that were not added up in double words."""
+
+    error: Float[Array, ""] = shared()  # relative to these sums of squares about their shifts
+    of_x: Float[Array, " p"] = shared()
+    of_y: Float[Array, " 1"]
+
+
+@record
 class Problem:
     """One regression, from its rows or else from their sums."""
 
     rows: Rows | None
     sums: Sums | None
+    summed: Summed | None  # only with the first method, which then says if it is settled
     count: Float[Array, ""] = shared()  # of the rows that are in
     columns: Bool[Array, " p"] | None = shared()  # those that are wanted, if not all
     intercept: bool = static()
@@ -62,6 +72,11 @@ class Problem:
     def digits(self) -> tuple[Any, Any]:
         assert self.rows is not None
         return self.rows.x_digits, self.rows.y_digits
+
+    @property
+    def eps(self) -> tuple[Any, Any]:
+        x, y = self.digits
+        return x and x.eps, y and y.eps
 
     @property
     def is_coarse(self) -> bool:

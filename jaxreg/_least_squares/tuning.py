@@ -29,6 +29,10 @@ GPU = Tuning(2**25, 2**23, 10, sums_share_a_loop=False, looped_predictors=16, lo
 # A plain call on at most this many numbers is padded, so that other lengths share its program.
 PADDED_VALUES = 2**21
 
+# How many numbers the products of one step should hold, for groups and for windows. Both wait
+# on memory, so on a CPU they take less than a chunk.
+TABLE_CHUNK = 2**18
+
 # Beyond this many predictors, and more than rows, a diagonal prior is fitted in `n × n` matrices.
 WIDE_PREDICTORS = 100
 

@@ -82,7 +82,7 @@ def posterior(
     """
     moments, prior = in_full(as_moments(moments, "posterior(moments(X, y))")), as_prior(prior)
     prior = prior._matched(moments._names, intercept)
-    columns = _as_columns(columns, moments._p, moments._names, prior)
+    columns = as_columns(columns, moments._p, moments._names, prior)
     run = functools.partial(_update_batch, moments, prior, as_flag(intercept, "intercept"), columns)
     post = (
         run(None)[0]
@@ -97,7 +97,7 @@ def posterior(
 def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = None) -> Posterior:
     """`fit`, of checked arguments."""
     data, prior = given.rounded(shift=intercept), prior._matched(given.labels.predictors, intercept)
-    columns = _as_columns(columns, data.X.shape[1], given.labels.predictors, prior)
+    columns = as_columns(columns, data.X.shape[1], given.labels.predictors, prior)
     if is_traced(prior):
         post = fit_data(data, prior, intercept, columns)
     else:
@@ -121,11 +121,6 @@ def fit_data(data: Data, prior: Prior, intercept: bool, columns: Any = None) -> 
     return _fit(data, prior, intercept, columns, None, is_wide)[0]
 
 
-def fit_through_moments(data: Data, prior: Prior, intercept: bool) -> Posterior:
-    """The same, with a result whose shapes do not depend on the number of rows."""
-    return _fit(data, prior, intercept, None, None, False)[0]
-
-
 def fit_by(
     only: Method | None, data: Data, prior: Prior, intercept: bool
 ) -> tuple[Posterior, Array]:
@@ -142,7 +137,7 @@ def _is_wide(data: Data, prior: Prior) -> bool:
 def _fit(
     data: Data, prior: Any, intercept: bool, columns: Any, only: Method | None, is_wide: bool
 ) -> tuple[Posterior, Array]:
-    _check_not_empty(data.X.shape[1], intercept)
+    check_not_empty(data.X.shape[1], intercept)
 
     def fit_one(rows: Rows, prior: Any, columns: Any) -> tuple[Posterior, Array]:
         if is_wide:
@@ -157,14 +152,14 @@ def _fit(
 def _update_batch(
     moments: Moments, prior: Prior, intercept: bool, columns: Any, only: Method | None
 ) -> tuple[Posterior, Array]:
-    _check_not_empty(moments._p, intercept)
+    check_not_empty(moments._p, intercept)
     results = each_member(
         lambda one: update(one, prior, intercept, columns, None, only), moments._batch, moments
     )
     return stored_once(results, moments)
 
 
-def _as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
+def as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
     if columns is None:
         return None
     if isinstance(columns, str) and columns == "independent":
@@ -190,6 +185,6 @@ def _as_columns(columns: Any, p: int, names: Names | None, prior: Prior) -> Any:
     return flags.astype(bool)
 
 
-def _check_not_empty(p: int, intercept: bool) -> None:
+def check_not_empty(p: int, intercept: bool) -> None:
     if not p and not intercept:
         raise ValueError("The model has no coefficients. Pass some predictors, or intercept=True.")

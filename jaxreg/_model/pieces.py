@@ -1,4 +1,4 @@
-"""Data of many lengths, packed into a few fixed shapes so that each is compiled once."""
+"""Data that come in pieces of many lengths, from an iterable on the host."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.data import Data, Given, Labels, as_given
-from jaxreg._inputs.digits import Digits
 from jaxreg._inputs.frames import column_labels, column_names
 from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
@@ -18,7 +16,8 @@ from jaxreg._least_squares.accuracy import BLOCK_ROWS
 from jaxreg._least_squares.status import Status
 from jaxreg._least_squares.tuning import CPU
 from jaxreg._model.diagnosis import FitError, explain_rows
-from jaxreg._model.fit import REFERENCE, fit_through_moments, posterior
+from jaxreg._model.fit import REFERENCE, posterior
+from jaxreg._model.groups import in_groups
 from jaxreg._model.moments import Moments, merge, moments_of
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
@@ -48,24 +47,29 @@ def fit_each(
 ) -> Posterior:
     """A batch of separate fits to data sets of different lengths, each given as for `fit_blocks`.
 
-    A loop over `fit` would compile once for every length.
+    It joins them into one table for `fit_groups`.
 
     >>> posts = jaxreg.fit_each([([1, 2, 3], [1, 3, 4]), ([1, 2, 3, 4], [1, 3, 4, 7])])
     >>> print(posts.df)
     [1. 2.]
     """
     prior, intercept = as_prior(prior), as_flag(intercept, "intercept")
-    sets, labels = [], Labels()
-    for _, given in _checked(map(_without_series_name, data_sets), "Data set"):
-        sets.append(jax.tree.map(np.array, given.rounded(shift=intercept)))
-        labels = Labels(given.labels.predictors)
-    order = np.argsort([-len(data.X) for data in sets], kind="stable")
-    prior = prior._matched(labels.predictors, intercept)
-    fit_batch = jax.vmap(lambda data: fit_through_moments(data, prior, intercept))
-    batches = [fit_batch(_stacked(group)) for group in _groups([sets[i] for i in order])]
-    place = np.argsort(order)
-    posts = jax.tree.map(lambda *leaves: np.concatenate(leaves)[place], *batches)
-    return jax.device_put(posts)._labelled(labels)
+    sets = [
+        given._replace(rows=jax.tree.map(np.array, given.rows))  # the caller may reuse its arrays
+        for _, given in _checked(map(_without_series_name, data_sets), "Data set")
+    ]
+    rows, last = [given.rows for given in sets], sets[-1]
+    weights = None
+    if any(data.weights is not None or data.mask is not None for data in rows):
+        own = [np.ones(len(data.y)) if (w := data.row_weights(np)) is None else w for data in rows]
+        weights = np.concatenate(
+            [(w.T * np.ones_like(d.y.T)).T for w, d in zip(own, rows, strict=True)]
+        )
+    X, y = (np.concatenate([data[i] for data in rows]) for i in (0, 1))
+    eps = jax.tree.map(lambda *each: np.max(each, 0), *(given.eps for given in sets))
+    whole = last._replace(rows=Data(X, y, weights, None), eps=eps)
+    groups = np.repeat(np.arange(len(rows)), [len(data.X) for data in rows])
+    return in_groups(whole, groups, len(rows), prior, intercept, None)
 
 
 def _without_series_name(piece: Any) -> Any:
@@ -176,42 +180,3 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     size = int(np.prod(shape)) * dtype.itemsize
     raw = np.zeros(size + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-def _groups(longest_first: list[Data]) -> Iterator[list[Data]]:
-    """As few as keep the padding within a small multiple of the data."""
-    group: list[Data] = []
-    values = 0
-    for data in longest_first:
-        values += data.X.size + data.y.size
-        padded = (len(group) + 1) * (group[0].X.size + group[0].y.size) if group else 0
-        if padded > max(4 * values, 6 * CPU.chunk):
-            yield group
-            group, values = [], data.X.size + data.y.size
-        group.append(data)
-    yield group
-
-
-def _stacked(group: list[Data]) -> Data:
-    longest = group[0]
-    X, y = (_aligned((len(group), *a.shape), a.dtype) for a in (longest.X, longest.y))
-    is_weighted = any(data.weights is not None for data in group)
-    is_own = any(np.ndim(data.row_weights(np)) == 2 for data in group)
-    weights = _aligned(
-        y.shape if is_own else X.shape[:2], X.dtype if is_weighted else np.dtype(bool)
-    )
-    for i, data in enumerate(group):
-        own, rows = data.row_weights(np), slice(len(data.X))
-        X[i, rows], y[i, rows], weights[i, rows].T[:] = data.X, data.y, 1 if own is None else own.T
-    digits = None
-    if any(data.digits for data in group):
-        plain = tuple(
-            Digits(
-                Double(*np.zeros((2, a[0, :1].size))), np.full(a[0, :1].size, np.finfo(float).eps)
-            )
-            for a in (X, y)
-        )
-        digits = jax.tree.map(
-            lambda *leaves: np.stack(leaves), *(data.digits or plain for data in group)
-        )
-    return Data(X, y, weights, None, digits) if is_weighted else Data(X, y, None, weights, digits)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,8 +14,6 @@ from jaxreg._arithmetic.reductions import matmul
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT, as_point, squared_distance
-from jaxreg._distributions.student_t import StudentT
-from jaxreg._distributions.univariate import as_tail, evaluate
 from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
 from jaxreg._inputs.data import MAX_PREDICTORS, Labels
 from jaxreg._inputs.digits import Digits
@@ -29,6 +26,7 @@ from jaxreg._least_squares.status import Status
 from jaxreg._least_squares.sums import Sums
 from jaxreg._model.batch import Named, batched, compiled, member
 from jaxreg._model.conjugate import Penalising
+from jaxreg._model.marginals import Marginals
 from jaxreg._model.moments import Moments, as_moments
 from jaxreg._model.penalty import Penalty
 from jaxreg._model.priors import Prior, Reference
@@ -39,7 +37,7 @@ if TYPE_CHECKING:
 
 
 @record
-class Posterior(Named):
+class Posterior(Named, Marginals):
     """The normal-gamma posterior of the coefficients `β` and the error precision `ϕ = 1/σ²`.
 
     A batch of posteriors has leading axes on every field, and every method takes it as it is.
@@ -75,30 +73,6 @@ class Posterior(Named):
         """Which columns of `X` are in the model."""
         flags = True if self._columns is None else self._columns
         return jnp.broadcast_to(flags, (*self._batch, self._p))
-
-    @property
-    def ok(self) -> Bool[Array, ""]:
-        """Whether the posterior is proper and accurate."""
-        return self.status == 0
-
-    @property
-    def t(self) -> Float[Array, " k"]:
-        """`coef / se`."""
-        return _t(self.coef, self.se)
-
-    @property
-    def p_values(self) -> Float[Array, " k"]:
-        """For each coefficient, the mass with less density than at zero: `2 P(T > |t|)`."""
-        return _p_values(self._df, self.coef, self.se)
-
-    @property
-    def log_p_values(self) -> Float[Array, " k"]:
-        """Their logs, which keep their digits where a p-value would round to 0."""
-        return _log_p_values(self._df, self.coef, self.se)
-
-    def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
-        """`(lower, upper)` for each coefficient: equal-tailed and of highest density at once."""
-        return _interval(self._df, self.coef, self.se, as_tail(as_scalar_level(level)))
 
     @property
     def beta(self) -> MultivariateT:
@@ -178,6 +152,8 @@ def as_posterior(value: Any) -> Posterior:
     value = unwrapped(value)
     if not isinstance(value, Posterior):
         hint = " Pass its .posterior." if hasattr(value, "posterior") else ""
+        if isinstance(getattr(value, "fit", None), Posterior):
+            hint = " This needs a model of the noise, which it lacks. Its .fit has one."
         raise TypeError(f"Expected the result of jaxreg.fit. Got {type(value).__name__}.{hint}")
     as_moments(value.moments, "post.moments")
     return value
@@ -277,6 +253,11 @@ def factor_of(
     return factor
 
 
+def mask_of_columns(post: Posterior) -> Bool[Array, " p"] | None:
+    """None if it is known that all are in."""
+    return post._columns
+
+
 def only_columns(post: Posterior, X: Float[Array, "r p"]) -> Float[Array, "r p"]:
     """A column that is out may hold NaN."""
     return X if post._columns is None else jnp.where(post._columns[None], X, 0)
@@ -302,13 +283,6 @@ def standard_effects(post: Posterior, effects: Array) -> Array:
     return effects / jnp.where(post.ok, post.s, jnp.inf)
 
 
-def as_scalar_level(level: ArrayLike) -> Any:
-    if not isinstance(level, float) and np.ndim(level):
-        raise ValueError("level must be one number, as in level=0.95. For several, use jax.vmap.")
-    as_tail(level)
-    return level
-
-
 def unit_factor(post: Posterior) -> Any:
     """`F` with `V = F F'`: upper triangular, or for a wide fit a `LowRank`."""
     factor, slopes = post._factor, post._factor.inverse.T
@@ -322,30 +296,6 @@ def unit_factor(post: Posterior) -> Any:
         jnp.pad(slopes.left, (1, 0)).at[0, 0].set(1),
         jnp.concatenate([first[None], jnp.pad(slopes.right, ((0, 0), (1, 0)))]),
     )
-
-
-def _marginals(df: Array, coef: Array, se: Array) -> StudentT:
-    return StudentT._of(df=df[..., None], loc=coef, scale=se)
-
-
-@jax.jit
-def _t(coef: Array, se: Array) -> Array:
-    return jnp.where(se > 0, coef / jnp.where(se > 0, se, 1), jnp.nan)
-
-
-@jax.jit
-def _p_values(df: Array, coef: Array, se: Array) -> Array:
-    return 2 * _marginals(df, jnp.abs(coef), se).cdf(0.0)
-
-
-@jax.jit
-def _log_p_values(df: Array, coef: Array, se: Array) -> Array:
-    return jnp.minimum(math.log(2) + _marginals(df, jnp.abs(coef), se).log_cdf(0.0), 0)
-
-
-@jax.jit
-def _interval(df: Array, coef: Array, se: Array, tail: Array) -> tuple[Array, Array]:
-    return evaluate(_marginals(df, coef, se), "_interval", tail)
 
 
 @batched

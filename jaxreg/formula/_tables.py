@@ -10,7 +10,8 @@ import numpy as np
 
 import jaxreg
 from jaxreg._inference.hypotheses import each_contrast
-from jaxreg._model.posterior import Posterior, as_scalar_level
+from jaxreg._model.marginals import as_scalar_level
+from jaxreg._model.posterior import Posterior
 from jaxreg._report.table import Table, digits_to_show, interval_headings
 
 

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 import jaxreg
+from jaxreg._inference.robust import fit_of
 from jaxreg._inputs.data import as_given
+from jaxreg._inputs.formula_fits import unwrapped
 from jaxreg._inputs.frames import column_names
-from jaxreg._model.posterior import as_scalar_level, labels_of, n_coefficients, n_predictors
+from jaxreg._model.marginals import as_scalar_level
+from jaxreg._model.posterior import labels_of, n_coefficients, n_predictors
 from jaxreg._report.table import tail_area
 from jaxreg.plot._canvas import (
     BLUE,
@@ -79,13 +82,14 @@ def forest(
     ax: Axes = None,
 ) -> Axes:
     """Each slope, and the intercept if asked, with its 50% and `level` intervals."""
-    post, labels = named(fit, names)
+    fit = unwrapped(fit)
+    post, labels = named(fit_of(fit), names)
     shown = np.flatnonzero(_in_model(post))
     shown = shown[int(post.intercept and not intercept and len(shown) > 1) :]
     rows = np.arange(len(shown))
     ax = axes(ax, f"coefficient, with 50% and {percent(level)} intervals", rows=len(rows))
     for mass, width in ((level, 1.5), (0.5, 4)):
-        ax.hlines(rows, *np.array(post.interval(mass))[:, shown], color=BLUE, lw=width)
+        ax.hlines(rows, *np.array(fit.interval(mass))[:, shown], color=BLUE, lw=width)
     ax.plot(np.asarray(post.coef)[shown], rows, "o", color=BLUE, mfc="white")
     guide(ax.axvline, 0)
     label_rows(ax, [labels[j] for j in shown])

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from jaxreg._inputs.options import as_count, as_flag
 from jaxreg._model.fit import REFERENCE
-from jaxreg._model.posterior import as_scalar_level
+from jaxreg._model.marginals import as_scalar_level
 from jaxreg._model.priors import Prior, Reference, as_prior
 from jaxreg.simulation._blocks import Program
 from jaxreg.simulation._conditions import Condition, combinations

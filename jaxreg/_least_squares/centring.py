@@ -1,0 +1,41 @@
+"""From products about some shifts to `Sums`, which are about the means."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+
+from jaxreg._arithmetic.double import Double, Words
+from jaxreg._least_squares.products import Products
+from jaxreg._least_squares.sums import Columns, Sums, diagonal, or_one, reciprocal
+
+
+def about_means(
+    found: Products, per_weight: Words
+) -> tuple[tuple[Words, Words], tuple[Words, Words, Words]]:
+    """How far the means of `x` and `y` lie from the shifts, and `xx`, `xy` and `yy` about them."""
+    of_x, of_y = found.design[0, 1:], found.cross[:1]
+    x, y = of_x * per_weight[None], of_y * per_weight[None]
+    return (x, y), (
+        found.design[1:, 1:] - of_x[:, None] * x[None],
+        found.cross[1:] - of_x * y,
+        found.own - of_y * y,
+    )
+
+
+def from_exact_products(found: Products, shifts: tuple, units: tuple, eps: tuple) -> Sums:
+    """`units` are those of the constant column, of `x` and of `y`."""
+    weight, (constant, *own) = found.design[0, 0], units
+    offsets, centred = about_means(found, Double.of(jnp.ones_like(weight.high)) / or_one(weight))
+    means = tuple(
+        offset.map(lambda word, unit=unit: word * (unit * reciprocal(constant))) + shift
+        for offset, unit, shift in zip(offsets, own, shifts, strict=True)
+    )
+    weight = weight.map(lambda word: word * constant[0] * constant[0])
+    return assembled(weight, centred, means, tuple(own), eps)
+
+
+def assembled(weight: Double, centred: tuple, means: tuple, units: tuple, eps: tuple) -> Sums:
+    xx, xy, yy = centred
+    x = Columns.of(means[0], units[0], diagonal(xx.high), weight, eps[0])
+    y = Columns.of(means[1], units[1], yy.high, weight, eps[1])
+    return Sums.of(weight, x, xx, y, xy, yy)
