@@ -9,12 +9,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from jaxreg.formula._columns import pd
-from jaxreg.formula._factors import Categorical, Numeric
+from jaxreg.formula._factors import Factor
 from jaxreg.formula._layout import Block, Entries, Layout, matrix
 
 # These matrices hold contrasts, not data, so what is not 0 is far from it.
@@ -43,18 +43,17 @@ class Aliasing:
 def find_aliasing(layout: Layout, entries: Entries) -> Aliasing:
     """From left to right, as in R."""
     k, groups = len(layout.names), collections.defaultdict(list)
+    of_cells = layout.cell_factors
     for block in layout.blocks:
-        groups[frozenset(part for part in block.parts if isinstance(part[0], Numeric))].append(
-            block
-        )
+        groups[frozenset(part for part in block.parts if part[0] not in of_cells)].append(block)
     relations = {}
     for blocks in groups.values():
-        if (gram := _gram_of_cells(blocks, entries)) is None:
+        if (gram := _gram_of_cells(blocks, entries, of_cells)) is None:
             continue
         kept = independent(gram)
         shares = without_noise(np.linalg.solve(gram[kept][:, kept], gram[kept][:, ~kept]))
         # The same relation holds for each of the columns of numbers that multiply the cells.
-        for indices in np.concatenate([_by_cell_and_number(block) for block in blocks]).T:
+        for indices in np.concatenate([_by_cell_and_number(one, of_cells) for one in blocks]).T:
             for j, share in zip(indices[~kept], shares.T, strict=True):
                 relations[j] = indices[kept], share
     null = np.zeros((k, len(relations)))
@@ -82,28 +81,30 @@ def without_noise(shares: np.ndarray) -> np.ndarray:
     return np.where(np.abs(shares) < NEGLIGIBLE, 0, shares)
 
 
-def _gram_of_cells(blocks: Sequence[Block], entries: Entries) -> np.ndarray | None:
+def _gram_of_cells(
+    blocks: Sequence[Block], entries: Entries, of_cells: Collection[Factor]
+) -> np.ndarray | None:
     """Of the blocks' levels alone, over one row of each cell. None if they have but one factor."""
     of_levels = [
-        Block(block.term, tuple(part for part in block.parts if isinstance(part[0], Categorical)))
+        Block(block.term, tuple(part for part in block.parts if part[0] in of_cells))
         for block in blocks
     ]
     factors = list(dict.fromkeys(factor for block in of_levels for factor, _ in block.parts))
     if len(factors) < 2:
         return None
-    cells = pd.DataFrame({j: entries[factor] for j, factor in enumerate(factors)}, copy=False)
-    cells = cells.drop_duplicates().to_numpy()
+    levels = pd.DataFrame({j: entries[one].ravel() for j, one in enumerate(factors)}, copy=False)
+    cells = np.flatnonzero(~levels.duplicated())
     gram = np.zeros([sum(len(block.indices) for block in of_levels)] * 2)
     for some in np.split(cells, range(_CELLS_AT_ONCE, len(cells), _CELLS_AT_ONCE)):
-        Z = matrix(of_levels, dict(zip(factors, some.T, strict=True)), len(some))
+        Z = matrix(of_levels, {factor: entries[factor][some] for factor in factors}, len(some))
         gram += Z.T @ Z
     return gram
 
 
-def _by_cell_and_number(block: Block) -> np.ndarray:
+def _by_cell_and_number(block: Block, of_cells: Collection[Factor]) -> np.ndarray:
     """Its coefficient indices: a row for each product of levels, a column for each of numbers."""
     parts = [factor for factor, _ in block.parts]
-    levels = [axis for axis, factor in enumerate(parts) if isinstance(factor, Categorical)]
+    levels = [axis for axis, factor in enumerate(parts) if factor in of_cells]
     numbers = sorted(set(range(len(parts))) - set(levels), key=lambda axis: parts[axis].label)
     indices = np.reshape(block.indices, block.widths, order="F").transpose(levels + numbers)
     return indices.reshape(int(np.prod(indices.shape[: len(levels)])), -1, order="F")

@@ -6,7 +6,7 @@ import dataclasses
 import datetime
 import decimal
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -88,6 +88,9 @@ def as_series(column: Any, name: str) -> Any:
     if hasattr(type(column), "to_pandas"):
         return standard(pd.Series(pd.arrays.ArrowExtensionArray(column)))
     if not hasattr(column, "shape"):
+        if isinstance(column, Iterable) and not isinstance(column, Sequence):
+            remedy = "pandas.DataFrame(data)" if isinstance(column, Mapping) else "it as a list"
+            raise TypeError(f"Column {name!r} is a {type(column).__name__}. Pass {remedy}.")
         items = list(column) if isinstance(column, list | tuple | range) else [column]
         series = pd.Series(items)  # in which a gap turns integers into floats
         return standard(pd.Series(items, dtype=object) if series.hasnans else series)
@@ -209,7 +212,8 @@ def _like(new: Any, old: Any, name: str) -> Any:
         known = old.cat.categories
         unseen = [value for value in new.dropna().unique().tolist() if value not in known]
         levels = known.append(pd.Index(unseen)) if unseen else known
-        codes = levels.get_indexer(new)
+        # An unseen interval may overlap the others, which pandas can look up only as objects.
+        codes = (levels.astype(object) if unseen else levels).get_indexer(new)
         return pd.Series(pd.Categorical.from_codes(codes, levels, old.cat.ordered))
     found = kind_of(new)
     if wanted in NUMERIC and found in NUMERIC:

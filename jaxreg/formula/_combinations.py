@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,16 +48,20 @@ def flattened(combinations: Sequence[Any]) -> Iterator[Combination]:
 
 
 def term_named(design: Design, name: Combination) -> Term | None:
-    """Whatever its spaces, and the order of its factors."""
     if not isinstance(name, str):
         return None
-    terms, squeezed = design.layout.terms, name.replace(" ", "")
-    exact = [term for term in terms if term.label == name]
-    if exact or name in design.layout.names:
-        return next(iter(exact), None)
-    pieces = sorted(squeezed.split(":"))
-    alike = (term for term in terms if sorted(term.label.replace(" ", "").split(":")) == pieces)
-    return next(alike, None)
+    terms = {term.label: term for term in design.layout.terms}
+    return terms.get(name if name in design.layout.names else _spelt_as(name, terms))
+
+
+def _spelt_as(name: str, known: Collection[str]) -> str:
+    """The one known name that differs at most in its spaces and its factors' order, or itself."""
+
+    def pieces(text: str) -> list[str]:
+        return sorted(str(text).replace(" ", "").split(":"))
+
+    alike = [] if name in known else [one for one in known if pieces(one) == pieces(name)]
+    return alike[0] if len(alike) == 1 else name
 
 
 def rows_of(design: Design, combinations: Sequence[Any]) -> list[Row]:
@@ -66,7 +70,7 @@ def rows_of(design: Design, combinations: Sequence[Any]) -> list[Row]:
     known = [*names, *(term.label for term in design.layout.terms)]
 
     def unit(name: str) -> np.ndarray:
-        if name not in names:
+        if (name := _spelt_as(name, names)) not in names:
             raise ValueError(f"There is no coefficient {name!r}.{nearest(str(name), known)}")
         return np.eye(1, len(names), names.index(name))[0]
 
@@ -110,7 +114,7 @@ def _from_text(text: str, names: list[str], known: list[str]) -> list[Row]:
     def stand_in(found: re.Match[str]) -> str:
         if found["number"]:  # formulaic does not read 1e-3
             return np.format_float_positional(float(found["number"]), trim="-")
-        name = found["quoted"] or found[0]
+        name = _spelt_as(found["quoted"] or found[0], names)
         if name not in names:
             hint = " A term of several coefficients must stand alone." if name in known else ""
             raise ValueError(f"There is no coefficient {name!r}.{hint or nearest(name, known)}")

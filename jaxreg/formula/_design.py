@@ -16,7 +16,7 @@ from jaxreg.formula._aliasing import Aliasing, find_aliasing
 from jaxreg.formula._columns import NUMERIC, UNITS, Columns, as_series, kind_of, like, pd, read
 from jaxreg.formula._evaluation import Evaluator, Outcome
 from jaxreg.formula._expression import Expression
-from jaxreg.formula._factors import Factor, Numeric, learn, unknown_levels
+from jaxreg.formula._factors import Factor, Numeric, has_levels, learn, unknown_levels
 from jaxreg.formula._layout import Layout, lay_out
 from jaxreg.formula._parsing import parse
 from jaxreg.formula._rounding import inherited_eps
@@ -72,11 +72,11 @@ class Design:
 
     def sweep(self, size: int) -> Any:
         """Even steps over the range of the one predictor, if there is one with values between."""
-        has_levels = any(
+        is_factor = any(
             one.expression.is_column and not isinstance(factor, Numeric)
             for factor, one in self.factors.items()
         )
-        if has_levels or len(self.predictors) != 1:
+        if is_factor or len(self.predictors) != 1:
             return None
         column = self.beside_rows(self.predictors[0])
         if kind_of(column) == "date":
@@ -138,7 +138,7 @@ class Design:
             cell = [
                 f"{name} = {table.series[name].iloc[[row]].tolist()[0]!r}"
                 for name in _columns_of(
-                    one.expression for f, one in self.factors.items() if not isinstance(f, Numeric)
+                    one.expression for f, one in self.factors.items() if has_levels(f)
                 )
             ]
             raise ValueError(

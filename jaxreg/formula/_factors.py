@@ -27,6 +27,7 @@ class Numeric:
     label: str
     fields: tuple[Any, ...] | None
     redundant: int | None
+    is_flag: bool  # a boolean that takes both values
 
     @property
     def spans_intercept(self) -> bool:
@@ -115,15 +116,27 @@ class Categorical:
 Factor = Numeric | Categorical
 
 
+def has_levels(factor: Factor) -> bool:
+    """A boolean has them too, though its one column is coded as a number's is."""
+    return isinstance(factor, Categorical) or factor.is_flag
+
+
 def learn(
     expression: Expression, values: Values, rows: Any, table: Columns
 ) -> tuple[Factor, np.ndarray]:
     """The factor as the `rows` that count define it, and its entries for them."""
     label = expression.label
     if isinstance(values, Numbers):
-        return Numeric(label, values.fields, values.redundant), values.matrix[rows]
+        entries = values.matrix[rows]
+        is_flag = values.is_boolean and bool(entries.any() and not entries.all())
+        return Numeric(label, values.fields, values.redundant, is_flag), entries
     kinds = {kind_of(table.series[name]) for name in expression.columns}
-    codes, found = values.series.array[rows].factorize()
+    try:
+        codes, found = values.series.array[rows].factorize()
+    except TypeError as error:
+        raise TypeError(
+            f"{label!r} holds lists or the like, which cannot be levels. Give each row one value."
+        ) from error
     # Text that a term has made out of numbers or dates is meant as levels.
     if values.asked is None and kind_of(values.series) == "text" and "text" in kinds:
         some = np.asarray(found[: MAX_PREDICTORS + 1], object)

@@ -20,6 +20,7 @@ from jaxreg._report.table import Table, Tabular, listing
 from jaxreg.formula._columns import UNITS, kind_of, pd, read
 from jaxreg.formula._combinations import Combination, flattened, rows_of, term_named
 from jaxreg.formula._design import Design, build, row_values
+from jaxreg.formula._factors import Categorical
 from jaxreg.formula._marginal import MarginalTests, containing
 from jaxreg.formula._means import Means, marginal_means
 from jaxreg.formula._rounding import check_rounding
@@ -27,6 +28,23 @@ from jaxreg.formula._tables import contrast_table, estimate_table, interval, lab
 
 if TYPE_CHECKING:
     from jaxreg._inference.hypotheses import FTest
+
+# A failed fit's message speaks of `X`, and of options that a formula does not have.
+_REWORDINGS = {
+    " of X is": " is",
+    " of X, which": ", which",
+    'Centre the data before they become float32, pass columns="independent"': (
+        "Use center() or poly() in its term, take that term out"
+    ),
+    ' pass columns="independent",': "",
+    "Drop it,": "Take its term out of the formula,",
+    "Drop one of them,": "Take one of their terms out of the formula,",
+    "or the intercept: intercept=False, or 0 + in a formula": "or the intercept: write 0 +",
+    "or strengthen the prior": (
+        "or give the column a larger precision in the prior. For an empty cell or a nested factor, "
+        "a fit without prior= leaves such columns out"
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -67,6 +85,11 @@ class Fit(Tabular):
         notes += [
             f"{name} is in {UNITS[kind_of(design.table.series[name])]}" for name in design.in_days
         ]
+        notes += [
+            f"Blank text is a level of {factor.label}: make it None to drop those rows"
+            for factor in design.factors
+            if isinstance(factor, Categorical) and any(not str(x).strip() for x in factor.levels)
+        ]
         title = f"{self.formula}: {table.title}"
         return dataclasses.replace(table, title=title, columns=columns, notes=notes)
 
@@ -88,13 +111,13 @@ class Fit(Tabular):
             raise ValueError(f"kind must be 1, 2 or 3. Got {kind!r}.")
         if kind == 1:
             return jaxreg.anova(self).table()
-        return MarginalTests(self.design, as_reference(self, "anova")).table(kind)
+        return MarginalTests(self.design, as_reference(self, "anova"), kind).table()
 
     def means(self, *factors: str, level: float = 0.95) -> Means:
         """The marginal mean at each level. The result's `.differences()` compares them.
 
         It is the regression function, averaged equally over the levels of the other factors, with
-        numbers at their means. A boolean, or a number with just two values, counts as a factor.
+        numbers at their means. A column of booleans counts as a factor.
 
         Args:
             factors: one column's name, or several for each combination of their levels.
@@ -290,5 +313,11 @@ def fit(
         eps=design.eps, labels=Labels(names or None)
     )
     kept = design.aliasing.kept[design.intercept :]
-    post = fit_or_raise(given, prior, design.intercept, None if kept.all() else kept)
+    try:
+        post = fit_or_raise(given, prior, design.intercept, None if kept.all() else kept)
+    except jaxreg.FitError as error:
+        message = str(error)
+        for of_arrays, of_formulas in _REWORDINGS.items():
+            message = message.replace(of_arrays, of_formulas)
+        raise jaxreg.FitError(error.status, message) from None
     return Fit(formula, post, design)

@@ -34,7 +34,7 @@ class Axis:
 
 
 class Grid:
-    """Its axes are the factors, and the columns of text, booleans or just two values.
+    """Its axes are the factors, and the columns of text or booleans.
 
     A factor that is nested in others has only the levels that occur with theirs.
     """
@@ -126,7 +126,7 @@ class Grid:
         for name in expression.columns:
             if name not in self.axes and name not in self.held:
                 column = design.beside_rows(name)
-                if kind_of(column) in ("text", "category") or column.nunique() <= 2:
+                if kind_of(column) in ("text", "category", "boolean"):
                     codes, levels = pd.factorize(column, sort=True)
                     self.axes[name] = Axis(levels.tolist(), codes)
                 else:
@@ -162,9 +162,12 @@ class Grid:
     def _find_parents(self) -> dict[str, list[str]]:
         """A factor is nested in one that its level implies, or that it never appears without."""
         parents: dict[str, list[str]] = {name: [] for name in self.axes}
-        if self._design.aliasing.kept.all():
-            return parents
-        of_levels = [axes[0] for one, axes in self._axes_of.items() if isinstance(one, Categorical)]
+        # A number made from levels, as in `school.map(size)`, is held equal, so is not nested.
+        of_levels = [
+            self._axes_of[factor][0]
+            for factor, one in self._design.factors.items()
+            if isinstance(factor, Categorical) or (factor.is_flag and one.expression.is_column)
+        ]
         terms = [
             {name for factor, _ in block.parts for name in self._axes_of[factor]}
             for block in self._design.layout.blocks

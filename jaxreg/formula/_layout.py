@@ -16,7 +16,7 @@ from jaxreg._optional import optional
 from jaxreg._report.table import listing
 from jaxreg.formula._columns import pd
 from jaxreg.formula._expression import Expression
-from jaxreg.formula._factors import Categorical, Factor
+from jaxreg.formula._factors import Categorical, Factor, has_levels
 from jaxreg.formula._parsing import Term
 
 formulaic = optional("formulaic", "formula")
@@ -87,6 +87,20 @@ class Layout:
         for block in self.blocks[self.intercept :]:
             found[block.term] += block.indices
         return dict(found)
+
+    @functools.cached_property
+    def cell_factors(self) -> set[Factor]:
+        """Those whose levels make the cells: factors, and booleans in an interaction with levels.
+
+        Other booleans are columns like any other, so a full set of indicators stays an error.
+        """
+        products = [[one for one, _ in block.parts if has_levels(one)] for block in self.blocks]
+        return {
+            one
+            for some in products
+            for one in some
+            if len(some) > 1 or isinstance(one, Categorical)
+        }
 
     def predictors(self, entries: Entries, size: int) -> np.ndarray:
         return matrix(self.blocks[self.intercept :], entries, size)

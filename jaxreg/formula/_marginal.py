@@ -12,8 +12,9 @@ import numpy as np
 import jaxreg
 from jaxreg._model.posterior import Posterior
 from jaxreg._report.table import Table
-from jaxreg.formula._aliasing import independent, without_noise
+from jaxreg.formula._aliasing import NEGLIGIBLE, independent, without_noise
 from jaxreg.formula._design import Design
+from jaxreg.formula._factors import Numeric
 from jaxreg.formula._layout import Layout, matrix
 from jaxreg.formula._parsing import Term
 
@@ -30,8 +31,8 @@ def containing(layout: Layout, terms: Collection[Term]) -> list[Term]:
 
 
 class MarginalTests:
-    def __init__(self, design: Design, post: Posterior) -> None:
-        self._design, self._post = design, post
+    def __init__(self, design: Design, post: Posterior, kind: int = 2) -> None:
+        self._design, self._post, self._kind = design, post, kind
 
     def hypothesis(self, terms: Collection[Term], ignoring: Collection[Term]) -> np.ndarray:
         """The `L` that tests `terms` after all the others but `ignoring`. It may have no rows."""
@@ -52,11 +53,12 @@ class MarginalTests:
             return own
         # Without the later terms, its estimate would lose its regression on theirs.
         factor = np.asarray(self._post.beta.factor, float)
-        later = later / np.linalg.norm(later @ factor, axis=1, keepdims=True)
+        scales = np.linalg.norm(later @ factor, axis=1, keepdims=True)
+        later = later / np.where(scales > 0, scales, np.inf)  # a prior may have fixed some
         return own - np.linalg.lstsq((later @ factor).T, (own @ factor).T)[0].T @ later
 
-    def table(self, kind: int) -> Table:
-        layout, post = self._design.layout, self._post
+    def table(self) -> Table:
+        layout, post, kind = self._design.layout, self._post, self._kind
         if kind == 3 and not self._design.aliasing.kept.all():
             raise ValueError(
                 "Type III tests need rows in every cell, and this fit has a nested factor or an "
@@ -87,7 +89,14 @@ class MarginalTests:
     def _basis(self) -> np.ndarray:
         """The columns under contrasts that sum to zero, as combinations of those fitted."""
         layout = self._design.layout
-        fitted, summed = (matrix(layout.blocks, *_corners(layout), flag) for flag in (False, True))
+        entries, size = _corners(layout)
+        fitted, summed = (matrix(layout.blocks, entries, size, flag) for flag in (False, True))
+        flags = {f: at - 0.5 for f, at in entries.items() if isinstance(f, Numeric) and f.is_flag}
+        if flags and self._kind == 3:
+            # Booleans sum to zero too, except where that would be another model, as in x:flag.
+            centred = matrix(layout.blocks, entries | flags, size, True)
+            beyond = centred - fitted @ np.linalg.lstsq(fitted, centred)[0]
+            summed = np.where(np.abs(beyond).max(0) < NEGLIGIBLE, centred, summed)
         changes = np.flatnonzero((fitted != summed).any(0))
         basis = np.eye(len(layout.names))
         if len(changes):

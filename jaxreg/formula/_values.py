@@ -20,6 +20,7 @@ class Numbers:
     matrix: np.ndarray
     fields: tuple[Any, ...] | None = None  # of a basis, such as a spline's
     redundant: int | None = None  # the column to leave out beside an intercept
+    is_boolean: bool = False
 
     def gaps(self) -> np.ndarray:
         return np.isnan(self.matrix).any(1)
@@ -53,7 +54,8 @@ def as_values(result: Any, size: int) -> Values:
         series = _by_row(result, size)
         if kind_of(series) in ("text", "category"):
             return Labels(series)
-        return Numbers(as_floats(series).to_numpy()[:, None])
+        is_boolean = kind_of(series) == "boolean"
+        return Numbers(as_floats(series).to_numpy()[:, None], is_boolean=is_boolean)
     matrix = np.column_stack([as_floats(_by_row(one, size)) for one in columns.values()])
     spans = described is not None and described.spans_intercept
     redundant = list(columns).index(described.drop_field) if spans else None  # type: ignore[union-attr]

@@ -15,6 +15,7 @@ from jaxreg.formula._combinations import rows_of
 from jaxreg.formula._compare import _restrictions
 from jaxreg.formula._design import build
 from jaxreg.formula._grid import Grid
+from jaxreg.formula._marginal import MarginalTests
 
 RNG = np.random.default_rng(1)
 CELL = np.repeat(np.arange(6), [2, 6, 3, 5, 4, 4])
@@ -94,8 +95,8 @@ def test_tukeys_differences_are_scipys(fitted):
     assert_allclose(found["2.5%"], wanted.confidence_interval().low[pairs])
 
 
-def mean_rows(text, *factors, frame=FRAME):
-    design = build(text, frame, None, {})
+def mean_rows(text, *factors, frame=FRAME, leave_out=True):
+    design = build(text, frame, None, {}, leave_out=leave_out)
     grid = Grid(design)
     return design, grid.rows(grid.points([grid.axis_named(name) for name in factors])[0])
 
@@ -106,13 +107,27 @@ def test_means_hold_numbers_at_their_means_and_average_over_booleans():
     assert_allclose(rows, [[1, 0, log, 0.5, lag, 0], [1, 1, log, 0.5, lag, log]])
 
 
+def test_a_number_with_two_values_is_held_at_its_mean():
+    rows = mean_rows("y ~ b + dose", "b", frame=FRAME.assign(dose=5 * FRAME.flag))[1]
+    assert_allclose(rows[:, 2], 5 * FRAME.flag.mean())
+
+
+def test_means_see_nesting_where_no_column_is_left_out():
+    under_a_prior = mean_rows("y ~ a + pen", "a", leave_out=False)[1]
+    assert_allclose(under_a_prior[:, 3:], np.repeat(np.eye(3), 2, axis=1)[:, 1:] / 2)
+    slopes = mean_rows("y ~ a + C(a == 'r'):x", "a")[1][:, 3:]
+    assert_allclose(slopes / FRAME.x.mean(), [[1, 0], [1, 0], [0, 1]])
+    assert_allclose(mean_rows("y ~ a + pen.map(ord)", "a")[1][:, 3], ord("A") + 2.5)
+
+
 @pytest.mark.parametrize(
-    ("terms", "determined"), [("a / pen", 3), ("pen + a", 3), ("a / b", 3), ("a * b", 2)]
+    ("terms", "determined"),
+    [("a / pen", 3), ("pen + a", 3), ("a / b", 3), ("a * b", 2), ("a / is_v", 3), ("a * is_v", 2)],
 )
 def test_means_average_a_nested_factor_within_its_parent_but_not_over_an_empty_cell(
     terms, determined
 ):
-    design, rows = mean_rows(f"y ~ {terms}", "a", frame=FRAME[CELL < 5])
+    design, rows = mean_rows(f"y ~ {terms}", "a", frame=FRAME.assign(is_v=B < 0)[CELL < 5])
     kept, known = design.aliasing.kept, design.aliasing.is_estimable(rows)
     coef = np.linalg.lstsq(design.with_intercept(design.X)[:, kept], design.y)[0]
     wanted = [CELL_MEANS[:2].mean(), CELL_MEANS[2:4].mean(), CELL_MEANS[4]]
@@ -146,8 +161,58 @@ def test_a_fit_with_an_empty_cell():
     assert np.isfinite(formula.fit("y ~ a * b", FRAME[rows], prior=prior).predict(FRAME).loc).all()
 
 
+@pytest.mark.parametrize("terms", ["a * {}", "x * {} * a", "{} * I(a == 'r')"])
+def test_a_boolean_has_empty_cells_as_a_factor_does(terms):
+    frame = FRAME.assign(is_v=B < 0)
+    bare, factor = (
+        build(f"y ~ {terms.format(one)}", frame[CELL < 5], None, {}) for one in ("is_v", "C(is_v)")
+    )
+    assert bare.aliasing.kept.tolist() == factor.aliasing.kept.tolist()
+    with pytest.raises(ValueError, match=r"rows row 20, .*is_v = True"):
+        bare.encode(frame)
+
+
+def test_type_3_codes_a_boolean_to_sum_to_zero_unless_that_changes_the_model(fitted):
+    def hypotheses(terms, kind):
+        design = build(f"y ~ {terms}", FRAME.assign(is_v=B < 0), None, {})
+        tests = MarginalTests(design, fitted.posterior, kind)
+        return np.vstack([tests.hypothesis([term], []) for term in design.layout.terms])
+
+    assert_allclose(hypotheses("a * is_v", 3), hypotheses("a * b", 3), atol=1e-12)
+    assert_allclose(hypotheses("a + x:is_v", 3), np.eye(4)[1:], atol=1e-12)
+
+
+@pytest.mark.slow
+def test_a_failed_fit_gets_a_formulas_remedy():
+    with pytest.raises(jaxreg.FitError, match="terms out of the formula, or use a Ridge") as caught:
+        formula.fit("y ~ a + b + x + I(2 * x)", FRAME)
+    assert caught.value.status == jaxreg.Status.RANK_DEFICIENT
+    assert " of X" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_priors_with_flat_and_fixed_coefficients():
+    def fit(last, rows):
+        prior = jaxreg.Conjugate(precision=np.array([0, 0, 0, 0, *last]), df=np.inf, s=2.0)
+        return formula.fit("y ~ a * b", FRAME[rows], prior=prior)
+
+    additive = fit([np.inf] * 2, CELL < 6)
+    wanted = (rss(ONE, B) - rss(ONE, A, B)) / 2**2
+    assert_allclose(additive.f_test("a").p_value, stats.chi2.sf(wanted, 2))
+    with pytest.raises(jaxreg.FitError, match=r"empty cell .* without prior="):
+        fit([0.0] * 2, CELL < 5)
+
+
+def test_the_summary_points_out_a_blank_level(fitted):
+    blank = formula.fit("y ~ a * b", FRAME.replace({"a": {"p": ""}}))
+    assert "Blank text is a level of a" in str(blank)
+    assert "Blank" not in str(fitted)
+
+
 def test_only_the_pattern_of_cells_leaves_a_column_out():
     frame = FRAME.assign(z=2 * FRAME.x, code=CELL // 2)
+    for terms in ("b + flag + I(~flag)", "b * I(x > 9)"):
+        assert build(f"y ~ {terms}", frame, None, {}).aliasing.kept.all()
     assert build("y ~ a * b + x + z + code", frame, None, {}).aliasing.kept.all()
     design = build("y ~ poly(x, 2) * a * b", frame[CELL < 5], None, {})
     assert np.array(design.layout.names)[~design.aliasing.kept].tolist() == [
@@ -160,6 +225,7 @@ def test_only_the_pattern_of_cells_leaves_a_column_out():
     [
         ("x - b[T.v] = 0", [[0, 1, -1, 0, 0, 0]]),
         ("-x + 2 * x:b[T.v] = -1e-2", [[0, -1, 0, 0, 2, -0.01]]),
+        ("b[T.v]:x = I(x-1>1)", [[0, 0, 0, -1, 1, 0]]),
         ("(x + `x`) / 4 == I(x - 1 > 1) + 3", [[0, 0.5, 0, -1, 0, 3]]),
         (
             "Intercept = x = 2, b[T.v]",

@@ -259,3 +259,23 @@ def test_a_design_past_the_limit_is_refused_before_it_is_built(terms):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20e6  # of the 400 MB that 5,000 columns would take
+
+
+@pytest.mark.parametrize(
+    ("column", "words"),
+    [
+        (dict(enumerate(X)), r"is a dict. Pass pandas\.DataFrame"),
+        (set(X), "is a set. Pass it as a list"),
+        (pl.Series([[1, 2]] * 24), "holds lists"),
+    ],
+)
+def test_a_column_that_is_not_one_value_a_row_gets_its_remedy(column, words):
+    with pytest.raises(TypeError, match=f"'x' {words}"):
+        design("y ~ x", {"y": Z, "x": column})
+
+
+def test_new_rows_cut_at_other_points_are_an_unseen_level():
+    fitted = design("y ~ band", FRAME.assign(band=pd.cut(Z, [0, 2, 4])))
+    assert_array_equal(fitted.encode({"band": pd.cut([3, 1], [0, 2, 4])}), [[1], [0]])
+    with pytest.raises(ValueError, match="the fit did not see"):
+        fitted.encode({"band": pd.cut([1], [0, 3, 4])})
