@@ -13,5 +13,13 @@ jax.config.update("jax_enable_x64", True)
 if __name__ == "__main__":
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     # Studies come first, since they report the process's peak memory.
-    for suite in sys.argv[1:] or ["studies", "fits", "answers", "models", "priors", "tables", "surface"]:
+    for suite in sys.argv[1:] or [
+        "studies",
+        "fits",
+        "answers",
+        "models",
+        "priors",
+        "tables",
+        "surface",
+    ]:
         importlib.import_module(suite).main()

@@ -100,7 +100,10 @@ def sandwiches(n=1_000_000):
     data, labels = problems(n, 10), np.random.default_rng(0).integers(5000, size=n)
     cases = {
         "HC3": (data, {"cov_type": "HC3"}),
-        "5,000 clusters": ((*data, labels), {"cov_type": "cluster", "cov_kwds": {"groups": labels}}),
+        "5,000 clusters": (
+            (*data, labels),
+            {"cov_type": "cluster", "cov_kwds": {"groups": labels}},
+        ),
     }
     for work, (given, options) in cases.items():
         theirs = functools.partial(by_statsmodels, *data, **options)
@@ -114,7 +117,9 @@ def by_statsmodels(X, y, **options):
 
 
 def growth():
-    heading("Work", "Rows", "First call, ms", "ms", "Time for ten times the rows", "Temporary memory")
+    heading(
+        "Work", "Rows", "First call, ms", "ms", "Time for ten times the rows", "Temporary memory"
+    )
     cases = {
         "groups of 50": lambda n: grouped(n, n // 50),
         "windows of 250": lambda n: rolling(n, 250),

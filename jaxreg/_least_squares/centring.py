@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 
 from jaxreg._arithmetic.double import Double, Words
 from jaxreg._least_squares.products import Products
-from jaxreg._least_squares.sums import Columns, Sums, diagonal, or_one, reciprocal
+from jaxreg._least_squares.sums import Columns, Sums, diagonal, or_one, reciprocal, stored
 
 
 def about_means(
@@ -15,6 +17,7 @@ def about_means(
     """How far the means of `x` and `y` lie from the shifts, and `xx`, `xy` and `yy` about them."""
     of_x, of_y = found.design[0, 1:], found.cross[:1]
     x, y = of_x * per_weight[None], of_y * per_weight[None]
+    x, y = stored((x, y)) if isinstance(x, Double) else (x, y)
     return (x, y), (
         found.design[1:, 1:] - of_x[:, None] * x[None],
         found.cross[1:] - of_x * y,
@@ -22,16 +25,20 @@ def about_means(
     )
 
 
-def from_exact_products(found: Products, shifts: tuple, units: tuple, eps: tuple) -> Sums:
-    """`units` are those of the constant column, of `x` and of `y`."""
-    weight, (constant, *own) = found.design[0, 0], units
-    offsets, centred = about_means(found, Double.of(jnp.ones_like(weight.high)) / or_one(weight))
+def from_products(found: Products, shifts: tuple, units: tuple, eps: tuple) -> Sums:
+    """In one word or in two. `units` are those of the constant column, of `x` and of `y`."""
+    weight, (constant, *own) = Double.of(found.design[0, 0]), units
+    if isinstance(found.own, Double):
+        per_weight: Any = stored(Double.of(jnp.ones_like(weight.high)) / or_one(weight))
+    else:
+        per_weight = 1 / or_one(weight).high
+    offsets, centred = about_means(found, per_weight)
     means = tuple(
-        offset.map(lambda word, unit=unit: word * (unit * reciprocal(constant))) + shift
+        Double.of(offset).map(lambda word, unit=unit: word * (unit * reciprocal(constant))) + shift
         for offset, unit, shift in zip(offsets, own, shifts, strict=True)
     )
     weight = weight.map(lambda word: word * constant[0] * constant[0])
-    return assembled(weight, centred, means, tuple(own), eps)
+    return assembled(weight, tuple(map(Double.of, stored(centred))), stored(means), tuple(own), eps)
 
 
 def assembled(weight: Double, centred: tuple, means: tuple, units: tuple, eps: tuple) -> Sums:

@@ -23,7 +23,7 @@ from jaxreg._arithmetic.reductions import every, largest, some, total
 from jaxreg._jax.chunks import Chunk
 from jaxreg._jax.records import replace, zero_unless
 from jaxreg._least_squares import accuracy
-from jaxreg._least_squares.centring import about_means, assembled, from_exact_products
+from jaxreg._least_squares.centring import about_means, assembled, from_products
 from jaxreg._least_squares.factor import Factor, exact_factor, plain_factor, regress
 from jaxreg._least_squares.problem import Method, Problem
 from jaxreg._least_squares.products import (
@@ -147,7 +147,7 @@ def _exact_sums(problem: Problem, window: Window, tuning: Tuning) -> Sums:
     shifts, constant = typical_row(window, sampled=False), weight_unit(window)
     units = column_units(window, window.X(), shifts[0]), column_units(window, window.Y(), shifts[1])
     found = exact_products(window, shifts, (constant, *units), tuning)
-    return from_exact_products(found, shifts, (constant, *units), problem.eps).only(problem.columns)
+    return from_products(found, shifts, (constant, *units), problem.eps).only(problem.columns)
 
 
 def _of_one_row(problem: Problem, window: Window) -> Sums:

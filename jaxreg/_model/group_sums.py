@@ -9,6 +9,7 @@ given. A wide one's rows are sorted first, so that a matmul can do most of the w
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,18 +19,27 @@ import numpy as np
 from jax import lax
 
 from jaxreg._arithmetic.double import Double, on_grid
-from jaxreg._arithmetic.reductions import exact_gram, largest, matmul, total
+from jaxreg._arithmetic.reductions import exact_gram, largest, matmul, some, total
 from jaxreg._jax.derivatives import with_derivative_of
 from jaxreg._jax.elementwise import anywhere
-from jaxreg._jax.records import choose, replace
+from jaxreg._jax.records import choose, zero_unless
 from jaxreg._least_squares import accuracy
-from jaxreg._least_squares.problem import Method, Summed
 from jaxreg._least_squares.rows import take
-from jaxreg._least_squares.solve import solve
-from jaxreg._least_squares.sums import Sums, reciprocal, tangent_only, unit_for
+from jaxreg._least_squares.sums import Sums, reciprocal, stored, tangent_only, unit_for
 from jaxreg._least_squares.tuning import CPU, TABLE_CHUNK
-from jaxreg._model.reduction import posed
-from jaxreg._model.table import X_NOT_FINITE, Digits, Screened, Table, member_sums, pairs, screened
+from jaxreg._model.reduction import counted
+from jaxreg._model.table import (
+    NEGATIVE_WEIGHT,
+    X_NOT_FINITE,
+    Digits,
+    Table,
+    member_sums,
+    pairs,
+    plainly_summed,
+    screened,
+    vouched,
+    with_ones,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int
@@ -48,102 +58,113 @@ class Work(NamedTuple):
     blocks: Blocks
     anchors: Double  # (size, p + 1)
 
-    def read(self, at: Int[Array, " r"]) -> tuple[Array, Screened, Double]:
-        """The groups of these blocks, their rows, and those less their anchors."""
+    def read(self, at: Int[Array, " r"], in_order: bool = False) -> tuple[Array, Table, Double]:
+        """The groups of these blocks, their rows as `(block, row)`, and their anchors.
+
+        Rows `in_order` are read with no gather. At the end they start earlier, with no group.
+        """
         size, n = len(self.anchors.high), len(self.table.X)
-        groups = self.blocks.groups.at[at].get(mode="fill", fill_value=size)
-        rows = at[:, None] if self.blocks.rows is None else take(self.blocks.rows, at)
-        own = jax.tree.map(lambda leaf: take(leaf, rows), self.table)
-        if self.blocks.rows is not None:
-            weights = jnp.ones_like(own.y) if own.weights is None else own.weights
-            own = own._replace(weights=jnp.where(rows < n, weights, 0))
-        found = screened(own, self.columns)
-        return groups, found, found.shifted(self.anchors.map(lambda a: take(a, groups)[:, None]))
+        if self.blocks.rows is None and in_order:
+            start = jnp.minimum(at[0], n - len(at))
+            groups, own = jax.tree.map(
+                lambda leaf: lax.dynamic_slice_in_dim(leaf, start, len(at)),
+                (self.blocks.groups, self.table),
+            )
+            groups = jnp.where(start + lax.iota(np.int32, len(at)) < at[0], size, groups)
+            own = jax.tree.map(lambda leaf: leaf[:, None], own)
+        else:
+            groups = self.blocks.groups.at[at].get(mode="fill", fill_value=size)
+            rows = at[:, None] if self.blocks.rows is None else take(self.blocks.rows, at)
+            own = jax.tree.map(lambda leaf: take(leaf, rows), self.table)
+            if self.blocks.rows is not None:
+                weights = jnp.ones_like(own.y) if own.weights is None else own.weights
+                own = own._replace(weights=jnp.where(rows < n, weights, 0))
+        return groups, own, self.anchors.map(lambda word: take(word, groups)[:, None])
 
     def in_steps(self, step: Callable[[Any, Array], Any], start: Any, count: Any) -> Any:
         """`step(done, positions)` for the first `count` positions, and a few past them."""
-        length, q = (
-            1 if self.blocks.rows is None else self.blocks.rows.shape[1],
-            self.table.X.shape[1] + 2,
-        )
-        size = max(1, min(len(self.blocks.groups), TABLE_CHUNK // (q * max(q // 2, length))))
-        return lax.fori_loop(
-            np.int32(0),
-            -(-count // np.int32(size)),
-            lambda i, done: step(done, i * size + lax.iota(np.int32, size)),
-            start,
-        )
+        length = 1 if self.blocks.rows is None else self.blocks.rows.shape[1]
+        q = self.table.X.shape[1] + 2
+        size = max(1, min(len(self.blocks.groups), TABLE_CHUNK // (q * max(q, length))))
+
+        def turn(i: Array, done: Any) -> Any:
+            return step(done, i * size + lax.iota(np.int32, size))
+
+        return lax.fori_loop(np.int32(0), -(-count // np.int32(size)), turn, start)
 
 
 def group_sums(
     table: Table, digits: Digits, groups: Array, size: int, columns: Array | None
 ) -> tuple[Sums, Double, Array]:
-    """With each group's count, and the sum of its weights' logs. A label of -1 is not valid."""
-    rows, dtype, q = screened(table, columns), table.X.dtype, table.X.shape[1] + 2
-    is_lost = (rows.counts & (groups < 0)).any()
-    groups = jnp.where(groups < 0, size, groups)
-    counts, fault, log_weights, anchors = _tallies(table, rows, groups, size, columns)
-    fault = jnp.where(is_lost, X_NOT_FINITE, fault)
-    count = Double.of(counts.astype(dtype))
-    count = Double(count.high, (counts - count.high.astype(np.int32)).astype(dtype))
+    """With each group's count, and the sum of its weights' logs. The groups are the last axis.
+
+    A label of -1 is not valid, and fails them all if its row counts.
+    """
+    dtype, q = table.X.dtype, table.X.shape[1] + 2
+    is_lost = some(groups < 0 if table.weights is None else (groups < 0) & (table.weights != 0))
+    log_weights, anchors = _heaviest(table, groups, size, columns)
     work = Work(table, columns, _blocks(groups, size, q), anchors)
+    plain, counts, run = _plain_products(work, groups)
+    count, log_weights = counted(counts, dtype), log_weights(counts.astype(dtype))
+    plain, (first, second, place) = plain.map(jnp.transpose), pairs(q)
+    fixed, ones = lax.stop_gradient(plain), jnp.ones((q, size), dtype)
+    fault = jnp.where(is_lost, X_NOT_FINITE, _faults(table, groups, fixed.high, columns))
 
-    def sums_of(products: Double, units: Array) -> Sums:
-        return jax.vmap(lambda *one: member_sums(*one, digits))(products, anchors, units, fault)
+    def sums_of(products: Any, units: Array) -> Sums:
+        return member_sums(products, anchors.map(jnp.transpose), units, fault, digits)
 
-    plain, run = _plain_products(work, counts)
-    fixed, ones = lax.stop_gradient(plain), jnp.ones((size, q), dtype)
-    squares = fixed.high[:, np.diagonal(pairs(q)[2])]
-    summed = Summed(accuracy.run_error(run.astype(dtype), dtype), squares[:, 1:-1], squares[:, -1:])
-
-    def is_settled(sums: Sums, count: Double, summed: Summed) -> Array:
-        return solve(
-            replace(posed(sums, count, True, columns, Method.ONE_PASS), summed=summed)
-        ).is_settled
-
-    is_hard = (
-        ~jax.vmap(is_settled)(sums_of(fixed, ones), count, summed) & (fault == 0) & (counts > 0)
+    summed = plainly_summed(fixed.high[np.diagonal(place)], run.astype(dtype))
+    trial = jax.vmap(lambda *one: vouched(*one, columns), -1)(
+        sums_of(fixed.high, ones), count, summed
     )
+    is_hard = ~trial.is_settled & (fault == 0) & (counts > 0)
 
     def mended() -> tuple[Double, Array]:
         exact = _exact_products(lax.stop_gradient(work), is_hard, counts)
-        return choose(is_hard[:, None], exact, (fixed, ones))
+        return choose(is_hard[None], jax.tree.map(jnp.transpose, exact), (fixed, ones))
 
     products, units = lax.cond(anywhere(is_hard), mended, lambda: (fixed, ones))
-    first, second, _ = pairs(q)
     moving = jnp.where(jnp.isfinite(fixed.high), tangent_only(plain.value), 0)
-    moving = moving * reciprocal(units[:, first]) * reciprocal(units[:, second])
+    moving = moving * reciprocal(units[first]) * reciprocal(units[second])
     return sums_of(Double(products.high, products.low + moving), units), count, log_weights
 
 
-def _tallies(
-    table: Table, rows: Screened, groups: Array, size: int, columns: Array | None
-) -> tuple[Array, Array, Array, Double]:
-    """Each group's count, worst fault, sum of its weights' logs, and heaviest row."""
-    zeros, n = jnp.zeros(size, np.int32), len(groups)
-    counts = zeros.at[groups].add(rows.counts.astype(np.int32), mode="drop")
-    fault = lax.cond(
-        anywhere(rows.fault > 0),
-        lambda: zeros.at[groups].max(rows.fault, mode="drop"),
+def _into(array: Array, groups: Array, operation: str, values: Any) -> Array:
+    """Scatter, where a label out of range at either end is no group."""
+    return getattr(array.at[groups], operation)(values, mode="drop", wrap_negative_indices=False)
+
+
+def _faults(table: Table, groups: Array, products: Array, columns: Array | None) -> Array:
+    """The worst of each group's rows. They are looked at only if the sums or weights show one."""
+    table, zeros = lax.stop_gradient(table), jnp.zeros(products.shape[1], np.int32)
+    is_suspect = some(~jnp.isfinite(products)) | (
+        table.weights is not None and some(table.weights < 0)
+    )
+    return lax.cond(
+        anywhere(is_suspect),
+        lambda: _into(zeros, groups, "max", screened(table, columns).fault),
         lambda: zeros,
     )
-    log_weights, is_top = jnp.zeros(size, rows.weights.dtype), rows.is_usable
-    if table.weights is not None:
-        weights = lax.stop_gradient(rows.weights)
-        top = log_weights.at[groups].max(weights, mode="drop")
-        is_top = (weights > 0) & (weights == take(top, groups))
-        # About the heaviest, so that equal weights add up with no rounding.
+
+
+def _heaviest(
+    table: Table, groups: Array, size: int, columns: Array | None
+) -> tuple[Callable[[Array], Array], Double]:
+    """The sum of each group's weights' logs, given its count; and its heaviest row."""
+    weights, rows = table.weights, lax.iota(np.int32, len(groups))
+    logs = log_top = jnp.zeros(size, table.X.dtype)
+    if weights is not None:
+        is_in = (weights > 0) & (weights < jnp.inf)
+        top = _into(logs, groups, "max", lax.stop_gradient(jnp.where(is_in, weights, 0)))
+        rows = jnp.where(is_in & (weights == take(top, groups)), rows, -1)
+        # Beside the heaviest, so that equal weights add up with no rounding.
         log_top = jnp.log(jnp.where(top > 0, top, 1))
-        relative = jnp.where(weights > 0, rows.log_weights - take(log_top, groups), 0)
-        log_weights = (
-            log_weights.at[groups].add(relative, mode="drop") + counts.astype(top.dtype) * log_top
-        )
-    at = (zeros - 1).at[groups].max(jnp.where(is_top, lax.iota(np.int32, n), -1), mode="drop")
-    anchors = screened(
-        jax.tree.map(lambda leaf: take(leaf, jnp.maximum(at, 0)), table), columns
-    ).values
-    anchors = anchors.map(lambda word: jnp.where(at[:, None] >= 0, word, 0))
-    return counts, fault, log_weights, lax.stop_gradient(anchors)
+        own = jnp.log(jnp.where(is_in, weights, 1)) - take(log_top, groups)
+        logs = _into(logs, groups, "add", jnp.where(is_in, own, 0))
+    at = _into(jnp.full(size, -1, np.int32), groups, "max", rows)
+    anchors = screened(jax.tree.map(lambda leaf: take(leaf, jnp.maximum(at, 0)), table), columns)
+    anchors = lax.stop_gradient(zero_unless(at[:, None] >= 0, anchors.values))
+    return lambda count: logs + count * log_top, anchors
 
 
 def _blocks(groups: Array, size: int, q: int) -> Blocks:
@@ -151,6 +172,7 @@ def _blocks(groups: Array, size: int, q: int) -> Blocks:
     length = min(accuracy.BLOCK_ROWS, n // size // 2)
     if q - 2 <= CPU.fused_predictors or length < 4:
         return Blocks(groups, None)
+    groups = jnp.where(groups < 0, size, groups)
     sizes = jnp.zeros(size + 1, np.int32).at[groups].add(1)
     own = -(-sizes // length)
     ordered, order = lax.sort((groups, lax.iota(np.int32, n)), num_keys=1)
@@ -162,9 +184,9 @@ def _blocks(groups: Array, size: int, q: int) -> Blocks:
     return Blocks(groups.at[rows[:, 0]].get(mode="fill", fill_value=size), rows)
 
 
-def _plain_products(work: Work, counts: Array) -> tuple[Double, Array]:
-    """And each group's longest run of plain additions. Large groups are spread over `lanes`."""
-    size, blocks, dtype = len(counts), len(work.blocks.groups), work.table.X.dtype
+def _plain_products(work: Work, groups: Array) -> tuple[Double, Array, Array]:
+    """With each group's count and longest run of additions. Large groups spread over `lanes`."""
+    size, blocks, dtype = len(work.anchors.high), len(work.blocks.groups), work.table.X.dtype
     first, second, _ = pairs(work.table.X.shape[1] + 2)
     lanes = max(1, min(blocks // (size * 128), 4096))
 
@@ -173,37 +195,53 @@ def _plain_products(work: Work, counts: Array) -> tuple[Double, Array]:
         lane = (at.astype(np.uint32) * np.uint32(2654435761) >> 16) % lanes
         return groups * lanes + lane.astype(np.int32)
 
-    def step(work: Work, done: Array, at: Array) -> Array:
-        groups, rows, shifted = work.read(at)
-        Z = jnp.pad(shifted.high, ((0, 0), (0, 0), (1, 0)), constant_values=1)
-        weighted = Z * rows.weights[..., None]
-        if work.blocks.rows is None:
-            terms = (
-                jnp.stack(
-                    [weighted[:, 0, i] * Z[:, 0, j] for i, j in zip(first, second, strict=True)], 1
-                )
-                if len(first) < 80
-                else weighted[:, 0, first] * Z[:, 0, second]
+    def step(work: Work, done: Array, at: Array, is_screened: bool = False) -> Array:
+        """Only derivatives need rows screened. Otherwise a NaN stays in its own group's sums."""
+        groups, rows, anchors = work.read(at, in_order=True)
+        (Z, low), weights = rows.joined(work.columns), rows.weights
+        Z = Z - anchors.high if low is None else Z - anchors.high + (low - anchors.low)
+        if is_screened:
+            own = screened(rows, work.columns)
+            Z, weights = own.shifted(anchors).value, own.weights
+            mark = jnp.where((own.fault > NEGATIVE_WEIGHT).any(1), np.nan, 0).astype(dtype)
+            done = _into(
+                done,
+                cells(groups, at),
+                "add",
+                jnp.where(np.arange(len(first))[None] > 0, mark[:, None], 0),
             )
+        elif weights is not None:
+            Z = jnp.where(weights[..., None] != 0, Z, 0)
+        Z = lax.optimization_barrier(with_ones(Z))
+        weighted = Z if weights is None else Z * weights[..., None]
+        if work.blocks.rows is None:
+            terms = weighted[:, 0, first] * Z[:, 0, second]
         else:
             terms = matmul(weighted.mT, Z)[:, first, second]
-        return done.at[cells(groups, at)].add(terms, mode="drop")
+        return _into(done, cells(groups, positions(at)), "add", terms)
+
+    def positions(at: Array) -> Array:
+        return at - jnp.maximum(at[-1] + 1 - blocks, 0) if work.blocks.rows is None else at
 
     def start() -> Array:
         return jnp.zeros((size * lanes, len(first)), dtype)
 
     found = with_derivative_of(
-        lambda work: step(work, start(), lax.iota(np.int32, blocks)),
-        lambda work: work.in_steps(
-            lambda done, at: step(work, done, at), start(), np.int32(blocks)
-        ),
+        lambda work: step(work, start(), lax.iota(np.int32, blocks), True),
+        lambda work: work.in_steps(functools.partial(step, work), start(), np.int32(blocks)),
     )(work)
-    if lanes == 1 and work.blocks.rows is None:
-        return Double.of(found), counts
+    weights, is_plain = work.table.weights, lanes == 1 and work.blocks.rows is None
+    if is_plain and weights is None and blocks < 1 / jnp.finfo(dtype).eps:
+        counts = lax.stop_gradient(found[:, 0]).astype(np.int32)
+    else:
+        flags = 1 if weights is None else (weights != 0).astype(np.int32)
+        counts = _into(jnp.zeros(size, np.int32), groups, "add", flags)
+    if is_plain:
+        return Double.of(found), counts, counts
     everywhere = cells(work.blocks.groups, lax.iota(np.int32, blocks))
-    runs = jnp.zeros(size * lanes, np.int32).at[everywhere].add(1, mode="drop").reshape(size, lanes)
+    runs = _into(jnp.zeros(size * lanes, np.int32), everywhere, "add", 1).reshape(size, lanes)
     within = 0 if work.blocks.rows is None else work.blocks.rows.shape[1]
-    return total(Double.of(found.reshape(size, lanes, -1)), 1), runs.max(1) + within
+    return total(Double.of(found.reshape(size, lanes, -1)), 1), counts, runs.max(1) + within
 
 
 def _exact_products(
@@ -216,7 +254,9 @@ def _exact_products(
         len(work.blocks.groups),
     )
     first, second, _ = pairs(q)
-    is_wanted = is_hard.at[work.blocks.groups].get(mode="fill", fill_value=False)
+    is_wanted = is_hard.at[work.blocks.groups].get(
+        mode="fill", fill_value=False, wrap_negative_indices=False
+    )
     places = jnp.where(is_wanted, jnp.cumsum(is_wanted, dtype=np.int32) - 1, blocks)
     wanted = (
         jnp.full(blocks, blocks, np.int32).at[places].set(lax.iota(np.int32, blocks), mode="drop")
@@ -224,19 +264,10 @@ def _exact_products(
     count = is_wanted.sum(dtype=np.int32)
 
     def read(at: Array) -> tuple[Array, Double]:
-        groups, rows, shifted = work.read(wanted.at[at].get(mode="fill", fill_value=blocks))
-        ones = Double(
-            *(
-                jnp.pad(word, ((0, 0), (0, 0), (1, 0)), constant_values=value)
-                for word, value in ((shifted.high, 1), (shifted.low, 0))
-            )
-        )
-        return (
-            groups,
-            ones
-            if work.table.weights is None and work.blocks.rows is None
-            else ones * jnp.sqrt(rows.weights)[..., None],
-        )
+        groups, rows, anchors = work.read(wanted.at[at].get(mode="fill", fill_value=blocks))
+        own = screened(rows, work.columns)
+        Z = with_ones(own.shifted(anchors))
+        return groups, stored(Z if rows.weights is None else Z * jnp.sqrt(own.weights)[..., None])
 
     def widened(done: Array, at: Array) -> Array:
         groups, Z = read(at)

@@ -18,7 +18,7 @@ from jaxreg._model.fit import REFERENCE, as_columns, check_not_empty
 from jaxreg._model.group_sums import group_sums
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
-from jaxreg._model.table import Digits, Table, as_table, mask_of, member_posterior, of_each_response
+from jaxreg._model.table import Digits, Table, as_table, mask_of, of_each_response, posteriors
 from jaxreg._report.table import listing
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def _fit_groups(
 ) -> Posterior:
     def of_response(table: Table, digits: Digits, groups: Array, prior: Prior, columns: Any) -> Any:
         found = group_sums(table, digits, groups, size, mask_of(columns))
-        return jax.vmap(lambda *one: member_posterior(*one, prior, intercept, columns))(*found)
+        return posteriors(*found, prior, intercept, columns)[0]
 
     return of_each_response(of_response, table, digits, groups, prior, columns)
 

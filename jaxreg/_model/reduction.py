@@ -57,8 +57,12 @@ def tally(rows: Rows) -> tuple[Double, Double]:
         count = long_total(flags, 0)
     if weights is not None and weights.dtype != bool:
         log_weights = jnp.log(jnp.where((weights > 0) & (weights < jnp.inf), weights, 1)).sum()
+    return counted(count, dtype), Double.of(log_weights)
+
+
+def counted(count: Array, dtype: np.dtype) -> Double:
     high = count.astype(dtype)  # one float32 would stall at 2²⁴
-    return Double(high, (count - high.astype(jnp.int32)).astype(dtype)), Double.of(log_weights)
+    return Double(high, (count - high.astype(jnp.int32)).astype(dtype))
 
 
 def posed(

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._arithmetic.double import Double, exact_sum
+from jaxreg._arithmetic.double import Double, exact_sum, high
 from jaxreg._arithmetic.reductions import largest
 from jaxreg._inputs.arrays import rounded_to
 from jaxreg._inputs.data import Given
@@ -21,12 +21,15 @@ from jaxreg._inputs.digits import in_two_words, is_wider
 from jaxreg._jax.devices import whatever_the_sharding
 from jaxreg._jax.records import replace
 from jaxreg._least_squares import accuracy
-from jaxreg._least_squares.centring import from_exact_products
+from jaxreg._least_squares.centring import from_products
+from jaxreg._least_squares.problem import Method, Solution, Summed
 from jaxreg._least_squares.products import Products
-from jaxreg._least_squares.sums import Sums, diagonal, reciprocal
+from jaxreg._least_squares.solve import solve
+from jaxreg._least_squares.sums import Sums, reciprocal, stored
 from jaxreg._model.moments import Moments
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior
+from jaxreg._model.reduction import Independent, posed
 from jaxreg._model.update import update
 
 if TYPE_CHECKING:
@@ -44,6 +47,19 @@ class Table(NamedTuple):
     weights: Float[Array, " n"] | None
     X_low: Float[Array, "n p"] | None
     y_low: Float[Array, " n"] | None
+
+    def joined(self, columns: Array | None) -> tuple[Array, Array | None]:
+        """The words of `[X y]`, with zeros for the columns that are out."""
+
+        def word(X: Any, y: Any) -> Array:
+            X, y = (jnp.zeros_like(b) if a is None else a for a, b in ((X, self.X), (y, self.y)))
+            X = X if columns is None else jnp.where(jnp.broadcast_to(columns, X.shape), X, 0)
+            X = jnp.pad(X, [(0, 0)] * y.ndim + [(0, 1)])  # which fuses, unlike a concatenation
+            is_last = jax.lax.broadcasted_iota(np.int32, X.shape, y.ndim) == X.shape[-1] - 1
+            return jnp.where(is_last, y[..., None], X)
+
+        is_split = self.X_low is not None or self.y_low is not None
+        return word(self.X, self.y), word(self.X_low, self.y_low) if is_split else None
 
 
 class Digits(NamedTuple):
@@ -108,26 +124,18 @@ def of_each_response(
 
 def screened(rows: Table, columns: Array | None) -> Screened:
     """The rows may have any leading axes."""
-
-    def joined(X: Array, y: Array) -> Array:
-        X = X if columns is None else jnp.where(jnp.broadcast_to(columns, X.shape), X, 0)
-        return jnp.concatenate([X, y[..., None]], axis=-1)
-
-    high, weights = (
-        joined(rows.X, rows.y),
-        jnp.ones_like(rows.y) if rows.weights is None else rows.weights,
-    )
-    lows = ((rows.X_low, rows.X), (rows.y_low, rows.y))
-    low = joined(*(jnp.zeros_like(like) if word is None else word for word, like in lows))
-    counts, of_x = weights != 0, largest(jnp.abs(high[..., :-1])) + jnp.abs(weights)
+    leading, low = rows.joined(columns)
+    low = jnp.zeros_like(leading) if low is None else low
+    weights = jnp.ones_like(rows.y) if rows.weights is None else rows.weights
+    counts, of_x = weights != 0, largest(jnp.abs(leading[..., :-1])) + jnp.abs(weights)
     fault = jnp.where(weights < 0, np.int32(NEGATIVE_WEIGHT), 0)
     fault = jnp.where(counts & ~jnp.isfinite(rows.y), Y_NOT_FINITE, fault)
     fault = jnp.where(counts & ~(of_x < jnp.inf), X_NOT_FINITE, fault)
     # A row of weight 0 stays, for the derivative in that weight, if its products cannot overflow.
     is_usable = jnp.where(
-        counts, fault == 0, of_x + jnp.abs(rows.y) < float(jnp.finfo(high.dtype).max) ** 0.4
+        counts, fault == 0, of_x + jnp.abs(rows.y) < float(jnp.finfo(leading.dtype).max) ** 0.4
     )
-    values = Double(high, low).map(lambda word: jnp.where(is_usable[..., None], word, 0))
+    values = Double(leading, low).map(lambda word: jnp.where(is_usable[..., None], word, 0))
     return Screened(values, jnp.where(is_usable, weights, 0), is_usable, counts, fault)
 
 
@@ -139,25 +147,24 @@ def pairs(q: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return first, second, place
 
 
-def member_sums(
-    products: Double, anchor: Double, units: Array, fault: Array, digits: Digits
-) -> Sums:
-    """From the distinct `products` of one member's columns `[1, X, y]`, over their `units`."""
-    p = len(units) - 2
-    square = products[pairs(p + 2)[2]]
-    found = Products(square[:-1, :-1], square[:-1, -1], square[-1:, -1])
-    x, y = slice(p), slice(p, None)
-    sums = from_exact_products(
-        found,
-        (anchor[x], anchor[y]),
-        (units[:1], units[1:-1], units[-1:]),
-        (digits.eps[x], digits.eps[y]),
+def member_sums(products: Any, anchor: Double, units: Array, fault: Array, digits: Digits) -> Sums:
+    """From the distinct `products` of the columns `[1, X, y]`, over their `units`.
+
+    The members are the last axis of each argument but `digits`, and of the result.
+    """
+    p, (eps, has_two_words) = len(units) - 2, (leaf[:, None] for leaf in digits)
+    x, y, place = slice(p), slice(p, None), pairs(p + 2)[2]
+    found = stored(
+        Products(*(products[at] for at in (place[:-1, :-1], place[:-1, -1], place[-1:, -1])))
     )
+    own_units = units[:1], units[1:-1], units[-1:]
+    sums = from_products(found, (anchor[x], anchor[y]), own_units, (eps[x], eps[y]))
     # Two words were rounded only once the anchor was off, apart from the second word itself.
     lost = accuracy.ROUNDINGS * jnp.finfo(units.dtype).eps * anchor.high * reciprocal(units[1:])
-    near = jax.lax.stop_gradient(diagonal(square.high)[1:] + sums.weight.high * lost**2)
+    near = high(products)[np.diagonal(place)[1:]] + sums.weight.high[None] * lost**2
+    near = jax.lax.stop_gradient(near)
     of_x, of_y = (
-        replace(own, magnitude=jnp.where(digits.has_two_words[at], near[at], own.magnitude))
+        replace(own, magnitude=jnp.where(has_two_words[at], near[at], own.magnitude))
         for own, at in ((sums.x, x), (sums.y, y))
     )
     flags = {
@@ -168,13 +175,46 @@ def member_sums(
     return replace(sums, x=of_x, y=of_y, **flags).checked()
 
 
-def member_posterior(
-    sums: Sums, count: Double, log_weights: Array, prior: Prior, intercept: bool, columns: Any
-) -> Posterior:
-    moments = Moments(count, Double.of(log_weights), sums, None, count.high.dtype.name, None, None)
-    return update(moments, prior, intercept, columns)[0]
+def plainly_summed(squares: Array, run: Array) -> Summed:
+    """From the `squares` of `[1, X, y]` about the anchors, and the longest `run` of additions."""
+    return Summed(accuracy.run_error(run, squares.dtype), squares[1:-1], squares[-1:])
+
+
+def vouched(sums: Sums, count: Double, summed: Summed, columns: Array | None) -> Solution:
+    """Of one member by the first method, which says whether its plain sums are good enough."""
+    return solve(replace(posed(sums, count, True, columns, Method.ONE_PASS), summed=summed))
+
+
+def posteriors(
+    sums: Sums,
+    count: Double,
+    log_weights: Array,
+    prior: Prior,
+    intercept: bool,
+    columns: Any,
+    summed: Summed | None = None,
+) -> tuple[Posterior, Array]:
+    """A batch, of the members along the last axis, and whether each is settled."""
+
+    def of_member(one: Moments, summed: Summed | None) -> tuple[Posterior, Array]:
+        if summed is None:
+            return update(one, prior, intercept, columns)
+        found = vouched(one._sums, one._count, summed, mask_of(columns))
+        own = found if intercept and not isinstance(columns, Independent) else None
+        post, is_settled = update(one, prior, intercept, columns, own, Method.ONE_PASS)
+        return post, is_settled & found.is_settled
+
+    batch = Moments(count, Double.of(log_weights), sums, None, count.high.dtype.name, None, None)
+    return jax.vmap(of_member, -1)(batch, summed)
+
+
+def with_ones(values: Any) -> Any:
+    """With a first column of ones, in one word or in two."""
+    if isinstance(values, Double):
+        return Double(with_ones(values.high), jnp.pad(values.low, ((0, 0), (0, 0), (1, 0))))
+    return jnp.pad(values, ((0, 0), (0, 0), (1, 0)), constant_values=1)
 
 
 def mask_of(columns: Any) -> Array | None:
     """`columns="independent"` reads them all."""
-    return columns if isinstance(columns, jax.Array | np.ndarray) else None
+    return None if isinstance(columns, Independent) else columns

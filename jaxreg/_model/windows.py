@@ -1,13 +1,15 @@
 """A regression for each window of a series.
 
 The rows are cut into blocks of one window's length, so a window is the end of one block and the
-start of the next. Both parts are running sums in double words. Nothing is ever subtracted, so
-nothing drifts, and a row leaves no trace in a window that it is not in.
+start of the next. Both parts are running sums. Nothing is ever subtracted, so nothing drifts, and a
+row leaves no trace in a window that it is not in. A step takes many blocks: in working precision,
+and again in double words if the solver finds that too coarse for any of its windows.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,17 +17,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._arithmetic.double import Double
+from jaxreg._arithmetic.double import Double, high
+from jaxreg._arithmetic.reductions import every
 from jaxreg._inputs.data import Labels, as_given
 from jaxreg._inputs.options import as_count, as_flag
+from jaxreg._jax.derivatives import with_derivative_of
+from jaxreg._jax.elementwise import anywhere
 from jaxreg._jax.records import choose, is_traced, zero_unless
 from jaxreg._least_squares.accuracy import BLOCK_ROWS
-from jaxreg._least_squares.sums import reciprocal, unit_for
+from jaxreg._least_squares.sums import reciprocal, stored, unit_for
 from jaxreg._least_squares.tuning import TABLE_CHUNK
 from jaxreg._model.fit import REFERENCE
 from jaxreg._model.groups import for_members
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
+from jaxreg._model.reduction import counted
 from jaxreg._model.table import (
     NEGATIVE_WEIGHT,
     X_NOT_FINITE,
@@ -35,17 +41,19 @@ from jaxreg._model.table import (
     Table,
     as_table,
     mask_of,
-    member_posterior,
     member_sums,
     of_each_response,
     pairs,
+    plainly_summed,
+    posteriors,
     screened,
+    with_ones,
 )
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike
 
-_FAULTS = NEGATIVE_WEIGHT, Y_NOT_FINITE, X_NOT_FINITE
+_FAULTS = X_NOT_FINITE, Y_NOT_FINITE, NEGATIVE_WEIGHT  # the worst first
 
 
 def fit_rolling(
@@ -89,46 +97,78 @@ def _fit_rolling(
     table: Table, digits: tuple, prior: Prior, columns: Any, window: int, intercept: bool
 ) -> Posterior:
     def of_response(table: Table, digits: Digits, prior: Prior, columns: Any) -> Posterior:
-        (n, p), mask, is_weighted = table.X.shape, mask_of(columns), table.weights is not None
-        units, blocks = _units(table, mask), -(-n // window)
+        (n, p), mask = table.X.shape, mask_of(columns)
+        blocks, units = -(-n // window), _units(table, mask)
         steps = -(-blocks // max(1, TABLE_CHUNK // (window * len(pairs(p + 2)[0]))))
         each = -(-blocks // steps)
+        fit = functools.partial(
+            _of_blocks, intercept=intercept, is_weighted=table.weights is not None
+        )
 
-        def fit(total: Double, anchor: Double) -> Posterior:
-            products, (count, log_weights, *faults) = total[:-5], (total[i] for i in range(-5, 0))
-            fault = jnp.select([f.high > 0 for f in faults[::-1]], np.int32(_FAULTS[::-1]), 0)
-            # The units are the whole series', and one window may be too small to square in them.
-            squares, info = products.high[np.diagonal(pairs(p + 2)[2])], jnp.finfo(units.dtype)
-            is_lost = ((squares > 0) & (squares < info.tiny / info.eps**2)).any()
-            sums = member_sums(
-                products, anchor, units, jnp.where(is_lost, X_NOT_FINITE, fault), digits
-            )
-            return member_posterior(sums, count, log_weights.value, prior, intercept, columns)
+        def exactly(*arguments: Any) -> Posterior:
+            return fit(*arguments, is_exact=True)[0]
+
+        def quickly(*arguments: Any) -> Posterior:
+            posts, is_settled = fit(*arguments, is_exact=False)
+            return lax.cond(anywhere(~is_settled), lambda: exactly(*arguments), lambda: posts)
+
+        # The first windows always need double words, so one step alone has nothing to gain.
+        method = exactly if steps == 1 else with_derivative_of(exactly, quickly)
 
         @jax.checkpoint
         def step(last: Screened, rows: Table) -> tuple[Screened, Posterior]:
             own = screened(rows, mask)
             before = jax.tree.map(lambda a, b: jnp.concatenate([a, b[:-1]]), last, own)
-            found = _totals(own, before if window < n else None, units, is_weighted)
-            found = jax.tree.map(lambda a: a.reshape(len(a), -1), found)
-            posts = jax.vmap(fit, 1)(*found)
-            in_order = jax.tree.map(
+            posts = method(own, before if window < n else None, units, digits, prior, columns)
+            posts = jax.tree.map(
                 lambda a: a.reshape(window, each, *a.shape[1:]).swapaxes(0, 1), posts
             )
-            return jax.tree.map(lambda a: a[-1:], own), in_order
+            return jax.tree.map(lambda a: a[-1:], own), posts
 
         def in_blocks(leaf: Array) -> Array:
+            """The last step is filled up with rows from the start, which are no harder to fit."""
             widths = [(0, steps * each * window - n)] + [(0, 0)] * (leaf.ndim - 1)
-            return jnp.pad(leaf, widths).reshape(steps, each, window, *leaf.shape[1:])
+            return jnp.pad(leaf, widths, "wrap").reshape(steps, each, window, *leaf.shape[1:])
 
         rows = jax.tree.map(in_blocks, table)
-        nothing = jax.tree.map(
-            jnp.zeros_like, screened(jax.tree.map(lambda a: a[0, :1], rows), mask)
-        )
+        nothing = zero_unless(False, screened(jax.tree.map(lambda a: a[0, :1], rows), mask))
         posts = lax.scan(step, nothing, rows)[1]
         return jax.tree.map(lambda a: a.reshape(steps * each * window, *a.shape[3:])[:n], posts)
 
     return of_each_response(of_response, table, digits, prior, columns)
+
+
+def _of_blocks(
+    own: Screened,
+    before: Screened | None,
+    units: Array,
+    digits: Digits,
+    prior: Prior,
+    columns: Any,
+    *,
+    intercept: bool,
+    is_weighted: bool,
+    is_exact: bool,
+) -> tuple[Posterior, Array]:
+    """The windows that end in these blocks, by row and then by block, and which are settled."""
+    q, window = len(units), own.weights.shape[1]
+    terms = functools.partial(_products, units=units, is_exact=is_exact)
+    found = _totals(terms, own, before, is_weighted), _tallies(own, before, is_weighted)
+    (products, anchors), (count, log_weights, fault) = jax.tree.map(
+        lambda a: a.reshape(*a.shape[:-2], -1), found
+    )
+    products = Double.of(products)
+    # The units are the whole series', and one window may be too small to square in them.
+    squares, info = products.high[np.diagonal(pairs(q)[2])], jnp.finfo(units.dtype)
+    is_lost = ~every((squares == 0) | (squares >= info.tiny / info.eps**2))
+    fault, units = (
+        jnp.where(is_lost, X_NOT_FINITE, fault),
+        jnp.broadcast_to(units[:, None], squares.shape),
+    )
+    sums = member_sums(products if is_exact else products.high, anchors, units, fault, digits)
+    run = window if window <= BLOCK_ROWS else BLOCK_ROWS
+    summed = None if is_exact else plainly_summed(squares, jnp.full_like(squares[0], run))
+    return posteriors(sums, count, log_weights, prior, intercept, columns, summed)
 
 
 def _units(table: Table, columns: Array | None) -> Array:
@@ -147,8 +187,11 @@ def _units(table: Table, columns: Array | None) -> Array:
 
 
 def _totals(
-    own: Screened, before: Screened | None, units: Array, is_weighted: bool
-) -> tuple[Double, Double]:
+    terms: Callable[[Screened, Double], Any],
+    own: Screened,
+    before: Screened | None,
+    is_weighted: bool,
+) -> tuple[Any, Double]:
     """For the window that ends at each row of these blocks, its totals and its anchor.
 
     Rows come as `(block, row)`, and both results have the axes `(entry, row, block)`.
@@ -159,64 +202,84 @@ def _totals(
         words = rows.values.map(lambda word: jnp.take_along_axis(word, at[:, None, None], 1))
         return lax.stop_gradient(words)
 
-    def rest_of(rows: Screened, anchor: Double) -> Double:
-        """The totals of the rows after each."""
-        later = _terms(rows, anchor, units).map(
-            lambda a: jnp.pad(a[:0:-1], ((1, 0), (0, 0), (0, 0)))
-        )
-        return _running(later)[::-1]
+    def beside(anchor: Double) -> Double:
+        return anchor.map(lambda word: jnp.repeat(word.transpose(1, 2, 0), length, 0))
 
     # A block's first row that counts is in every window that has any of the block's.
     anchor = row_of(own, jnp.argmax(own.weights > 0, 1))
-    totals = _running(_terms(own, anchor, units))
-    anchors = anchor.map(
-        lambda word: jnp.broadcast_to(
-            word.transpose(1, 2, 0), (length, *word.shape[:0:-1][:1], len(word))
-        )
-    )
+    totals, anchors = _running(terms(own, anchor)), beside(anchor)
     if before is not None:
-        rest = rest_of(before, anchor)
+        rest = _after_each(terms(before, anchor))
         if is_weighted:
             other = row_of(before, length - 1 - jnp.argmax(before.weights[:, ::-1] > 0, 1))
-            has_begun = totals.high[:, :1] > 0
-            rest = choose(has_begun, rest, rest_of(before, other))
-            anchors = choose(has_begun, anchors, other.map(lambda word: word.transpose(1, 2, 0)))
+            has_begun = high(totals)[:, :1] > 0
+            rest = choose(has_begun, rest, _after_each(terms(before, other)))
+            anchors = choose(has_begun, anchors, beside(other))
         totals += rest
     return jax.tree.map(lambda a: a.swapaxes(0, 1), (totals, anchors))
 
 
-def _terms(rows: Screened, anchor: Double, units: Array) -> Double:
-    """Each row's distinct products, and then its count, its weight's log and its faults."""
-    first, second, _ = pairs(len(units))
-    gaps = rows.shifted(anchor).map(lambda word: word.transpose(1, 2, 0))
-    Z = Double(
-        jnp.pad(gaps.high, ((0, 0), (1, 0), (0, 0)), constant_values=1),
-        jnp.pad(gaps.low, ((0, 0), (1, 0), (0, 0))),
-    )
-    Z = Z.map(lambda word: word * (reciprocal(units) * units[0])[None, :, None])
-    weighted = Z * (rows.weights.T * reciprocal(units[0]) * reciprocal(units[0]))[:, None]
-    Z, weighted = lax.optimization_barrier((Z, weighted))
-    tallies = [rows.counts, rows.log_weights, *(rows.fault == fault for fault in _FAULTS)]
-    tallies = Double.of(jnp.stack([a.T.astype(units.dtype) for a in tallies], 1))
-    return jax.tree.map(
-        lambda *parts: jnp.concatenate(parts, 1), weighted[:, first] * Z[:, second], tallies
-    )
+def _products(rows: Screened, anchor: Double, units: Array, is_exact: bool) -> Any:
+    """Each row's distinct products, as `(row, entry, block)`, in two words or in one."""
+    (first, second, _), per_weight = pairs(len(units)), reciprocal(units[0])
+    Z = with_ones(rows.shifted(anchor))
+    Z = Z.map(lambda word: word.transpose(1, 2, 0) * (reciprocal(units) * units[0])[None, :, None])
+    own: Any = Z if is_exact else Z.high
+    own, weighted = stored((own, own * (rows.weights.T * per_weight * per_weight)[:, None]))
+    return weighted[:, first] * own[:, second]
 
 
-def _running(terms: Double) -> Double:
+def _tallies(
+    own: Screened, before: Screened | None, is_weighted: bool
+) -> tuple[Double, Array, Array]:
+    """Each window's count, the sum of its weights' logs, and its worst fault, as `(row, block)`."""
+
+    def over_windows(field: Callable[[Screened], Any]) -> Any:
+        def terms(rows: Screened) -> Any:
+            return jax.tree.map(jnp.transpose, field(rows))
+
+        totals = _running(terms(own))
+        return totals if before is None else totals + _after_each(terms(before))
+
+    count = over_windows(lambda rows: rows.counts.astype(np.int32))
+    logs = jnp.zeros(count.shape, own.weights.dtype)
+    if is_weighted:
+        logs = over_windows(lambda rows: Double.of(rows.log_weights)).value
+
+    def worst() -> Array:
+        found = [
+            over_windows(lambda rows, f=f: (rows.fault == f).astype(np.int32)) for f in _FAULTS
+        ]
+        return jnp.select([each > 0 for each in found], np.int32(_FAULTS), 0)
+
+    is_faulty = (own.fault if before is None else own.fault + before.fault) > 0
+    fault = lax.cond(anywhere(is_faulty), worst, lambda: jnp.zeros_like(count))
+    return counted(count, logs.dtype), logs, fault
+
+
+def _after_each(terms: Any) -> Any:
+    """The total of the later entries along the first axis."""
+    later = jax.tree.map(lambda a: jnp.pad(a[:0:-1], [(1, 0)] + [(0, 0)] * (a.ndim - 1)), terms)
+    return _running(later)[::-1]
+
+
+def _running(terms: Any) -> Any:
     """Running sums along the first axis. A long one is cut up, so that no loop is long."""
-    n = len(terms.high)
+    n, *rest = high(terms).shape
     if n <= BLOCK_ROWS:
         return lax.scan(lambda done, term: (done + term,) * 2, zero_unless(False, terms[0]), terms)[
             1
         ]
-    length, rest = BLOCK_ROWS // 4, terms.high.shape[1:]
-    widths = [(0, -n % length)] + [(0, 0)] * len(rest)
-    parts = _running(
-        terms.map(lambda a: jnp.moveaxis(jnp.pad(a, widths).reshape(-1, length, *rest), 0, -1))
+    length, others = BLOCK_ROWS // 4, [(0, 0)] * len(rest)
+
+    def cut(a: Array) -> Array:
+        return jnp.moveaxis(
+            jnp.pad(a, [(0, -n % length), *others]).reshape(-1, length, *rest), 0, -1
+        )
+
+    parts = _running(jax.tree.map(cut, terms))
+    ends = _running(jax.tree.map(lambda a: jnp.moveaxis(a[-1], -1, 0), parts))
+    starts = jax.tree.map(
+        lambda a: jnp.pad(jnp.moveaxis(a[:-1], 0, -1), [*others, (1, 0)])[None], ends
     )
-    ends = _running(parts[-1].map(lambda a: jnp.moveaxis(a, -1, 0)))
-    starts = ends.map(
-        lambda a: jnp.pad(jnp.moveaxis(a[:-1], 0, -1), [(0, 0)] * len(rest) + [(1, 0)])
-    )
-    return (parts + starts[None]).map(lambda a: jnp.moveaxis(a, -1, 0).reshape(-1, *rest)[:n])
+    return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0).reshape(-1, *rest)[:n], parts + starts)
