@@ -44,7 +44,7 @@ class GammaFamily(ScaledF):
         return infinite, shape, self.rate / shape
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self._form()[2] * unit_gamma(key, self.concentration, shape).power(self._GAMMA_POWER)
+        return unit_gamma(key, self.concentration, shape).power(self._GAMMA_POWER, self._form()[2])
 
     def _hpd(self, tail: Array) -> tuple[Array, Array]:
         ends = level_set(2 * tail, self.concentration, self._GAMMA_POWER)

@@ -136,6 +136,7 @@ def common_type(*arrays: Array) -> np.dtype:
 def _without_invalid(distribution: Univariate, *arguments: Array) -> tuple[Any, Any, Array]:
     """Stand-ins for invalid values, whose NaN would reach the gradient of anything shared."""
     leaves, structure = jax.tree.flatten((distribution, arguments))
+    leaves = list(map(jnp.asarray, leaves))  # under `disable_jit` they come as they were given
     dtype = common_type(*leaves)
     leaves = same_rank(*(leaf.astype(dtype) for leaf in leaves))
     distribution, arguments = jax.tree.unflatten(structure, leaves)

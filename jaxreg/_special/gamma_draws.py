@@ -27,8 +27,10 @@ class Factored(NamedTuple):
     body: Array
     exponent: Array
 
-    def power(self, power: float) -> Array:
-        return self.body**power * jnp.exp(power * self.exponent)
+    def power(self, power: float, times: Array | float = 1.0) -> Array:
+        """In two steps, so that a draw can be in range where `exp` of its exponent is not."""
+        root = jnp.exp(power / 2 * self.exponent)
+        return (times * root) * (self.body**power * root)
 
     def over(self, other: Factored) -> Array:
         return self.body / other.body * jnp.exp(self.exponent - other.exponent)

@@ -13,12 +13,14 @@ from jaxreg._inputs.names import coefficient_names
 from jaxreg.plot._canvas import (
     BLUE,
     COLOURS,
+    GREY,
     ORANGE,
     Axes,
     axes,
     guide,
     label_rows,
     plain,
+    plt,
     points,
     position,
 )
@@ -142,11 +144,12 @@ def _lines(
     x = [condition[against] for condition in conditions]
     ax, groups = axes(ax, against, label), {}  # type: ignore[var-annotated]
     for i, condition in enumerate(conditions):
-        others = ", ".join(f"{name} = {condition[name]}" for name in varying if name != against)
+        others = tuple((name, condition[name]) for name in varying if name != against)
         groups.setdefault(others, []).append(i)
-    if is_text := any(isinstance(entry, str) for entry in x):
+    # An infinite value, such as a df, has no place on a scale.
+    if is_text := any(isinstance(entry, str | bool) or not np.isfinite(entry) for entry in x):
         levels = list(dict.fromkeys(x))
-        ax.set_xticks(range(len(levels)), map(plain, levels))
+        ax.set_xticks(range(len(levels)), [plain(_brief(level)) for level in levels])
         ax.set_xlim(-0.5, len(levels) - 0.5)
         x = list(map(levels.index, x))
     lines = list(itertools.product(range(len(methods)), enumerate(groups.values())))
@@ -163,8 +166,21 @@ def _lines(
             ms=4,
             capsize=3,
         )
-    _legend(ax, [", ".join(filter(None, pair)) for pair in itertools.product(methods, groups)])
+    cases = [", ".join(f"{name} = {_brief(value)}" for name, value in group) for group in groups]
+    _legend(ax, [", ".join(filter(None, pair)) for pair in itertools.product(methods, cases)])
+    if len(methods) > 1 and len(cases) > 1:  # an entry for each, and not for each combination
+        first = [bars[0] for bars in ax.containers[-len(lines) :]]
+        keys = [plt.Line2D([], [], color=line.get_color(), lw=5) for line in first[:: len(cases)]]
+        keys += [
+            plt.Line2D([], [], color=GREY, ls=line.get_linestyle(), marker=line.get_marker(), ms=4)
+            for line in first[: len(cases)]
+        ]
+        _show_legend(ax, keys, [plain(name) for name in methods + cases])
     return ax
+
+
+def _brief(value: Any) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
 
 
 def _offsets(count: int) -> np.ndarray:
@@ -182,8 +198,14 @@ def _legend(ax: Axes, labels: list[str]) -> None:
         bars.set_label(plain(label))
     named = [bars for bars in ax.containers if bars.get_label()]
     if len(named) > 1:
-        # Given outright, since matplotlib would drop a label that starts with an underscore.
-        ax.legend(named, [bars.get_label() for bars in named], frameon=False)
+        _show_legend(ax, named, [bars.get_label() for bars in named])
+
+
+def _show_legend(ax: Axes, keys: list[Any], labels: list[str]) -> None:
+    """Beside the axes if the figure will make room, since its keys look like the data."""
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    # Given outright, since matplotlib would drop a label that starts with an underscore.
+    ax.legend(keys, labels, frameon=False, **beside if ax.figure.get_layout_engine() else {})
 
 
 def _marginal(report: Any, quantity: int | str) -> tuple[str, Any, np.ndarray]:

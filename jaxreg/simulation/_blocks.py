@@ -74,10 +74,9 @@ class Program:
         """In order, from the replicate `first` on."""
         call, plan = self.compiled
         stride, stop = plan.size * plan.turns * len(self.devices), self.replicates
-        x64 = jax.config.values["jax_enable_x64"]
 
         def run(start: int) -> Part:
-            with jax.enable_x64(x64):  # each thread has its own settings
+            with self.protocol.settings.applied():
                 done = call(self.key, condition.numbers, np.uint32(start), np.uint32(stop))
             sums, *rest = jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0)), done)
             return Part(sums, *jax.tree.map(lambda leaf: leaf[: stop - start], rest))

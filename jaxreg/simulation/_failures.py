@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,15 @@ from jaxreg._model.posterior import Posterior
 from jaxreg.simulation._conditions import Condition
 from jaxreg.simulation._replicate import Outcome, Protocol, Replicate
 from jaxreg.simulation._tally import Tally
+from jaxreg.simulation._tracing import is_jitted
 
 _IN_GENERAL = {
     Status.NON_FINITE: (
         "The method gave NaN, an infinite estimate, a negative se or an interval whose ends are "
-        "reversed."
+        "reversed. A fit inside the method's own jit, vmap or scan cannot say why it failed, and "
+        "may have been IMPRECISE. To find out, return it, a contrast of it, or its status."
     ),
-    Status.IMPRECISE: f"The floating type is too coarse for the method's fit. {USE_FLOAT64}",
+    Status.IMPRECISE: f"The floating type is too coarse for the fit. {USE_FLOAT64}",
 }
 
 
@@ -49,23 +51,19 @@ class Record(NamedTuple):
 
     def replay(self, index: int, condition: int) -> Replicate:
         own = self.conditions[condition]
-        return self.protocol.replicate(index, own.values | jax.tree.map(jnp.asarray, own.numbers))
+        with self.protocol.settings.applied():
+            numbers = jax.tree.map(jnp.asarray, own.numbers)
+            return self.protocol.replicate(index, own.values | numbers)
 
 
 def reason(record: Record, status: Status, method: int) -> str:
     """Why the first replicate with this status failed."""
     firsts = record.firsts(status)[:, method]
     condition = int(np.argmax(firsts >= 0))
-    index = int(firsts[condition])
-    if not record.protocol.methods:
-        protocol = dataclasses.replace(record.protocol, one_pass=False)
-        given = protocol.given(record.replay(index, condition))
-        data, predictors = given.rounded(protocol.intercept), record.terms[protocol.intercept :]
-        return explain(protocol.fit(given)[0], data, predictors)
-    error = _error_on_replay(record, index, condition, method)
+    error = _error_on_replay(record, int(firsts[condition]), condition, method)
     if error is not None and status in (error.status, Status.NON_FINITE):
         return str(error)
-    return _IN_GENERAL.get(status, f"The method's fit ended as {status.name}.")
+    return _IN_GENERAL.get(status, f"The fit ended as {status.name}.")
 
 
 def raise_if_unfit(record: Record) -> None:
@@ -101,10 +99,14 @@ def _share_imprecise(record: Record, condition: int, method: int) -> tuple[float
 
 
 def _error_on_replay(record: Record, index: int, condition: int, method: int) -> FitError | None:
-    """Outside `jit`, a fit that fails raises, and says why."""
-    name, made = list(record.protocol.methods)[method], record.replay(index, condition)
+    """Outside `jit`, a fit that fails raises and says why, as does a bad argument in `generate`."""
+    protocol = record.protocol
     try:
-        result = record.protocol.apply(name, index, made)
+        with protocol.settings.applied():
+            made = record.replay(index, condition)
+            if not protocol.methods:
+                return _error_of_own_fit(record, made)
+            result = _without_jit(protocol, list(protocol.methods)[method], index, made)
     except FitError as error:
         return error
     except ValueError as error:
@@ -113,3 +115,22 @@ def _error_on_replay(record: Record, index: int, condition: int, method: int) ->
     if isinstance(result, Posterior) and not result.ok:
         return FitError(Status(int(result.status)), explain(result))
     return None
+
+
+def _error_of_own_fit(record: Record, made: Replicate) -> FitError | None:
+    protocol = dataclasses.replace(record.protocol, one_pass=False)
+    given = protocol.given(made)
+    post, data = protocol.fit(given)[0], given.rounded(protocol.intercept)
+    if post.ok:
+        return None
+    predictors = record.terms[protocol.intercept :]
+    return FitError(Status(int(post.status)), explain(post, data, predictors))
+
+
+def _without_jit(protocol: Protocol, name: str, index: int, made: Replicate) -> Any:
+    """A method's result, from the plain function if it was given under `jax.jit`."""
+    method: Any = protocol.methods[name]
+    if is_jitted(method):
+        protocol = dataclasses.replace(protocol, methods={name: method.__wrapped__})
+        made = jax.tree.map(jnp.asarray, made)
+    return protocol.apply(name, index, made)

@@ -64,6 +64,23 @@ class Trial:
     terms: tuple[str, ...] = static()
 
 
+class Settings(NamedTuple):
+    """Those of JAX that decide what a key draws. Each thread has its own, and they may change."""
+
+    x64: bool
+    bit_order: bool
+
+    @staticmethod
+    def current() -> Settings:
+        values = jax.config.values
+        return Settings(values["jax_enable_x64"], values["jax_threefry_partitionable"])
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with jax.enable_x64(self.x64), jax.threefry_partitionable(self.bit_order):
+            yield
+
+
 @dataclasses.dataclass(frozen=True)
 class Protocol:
     """Everything about a study but its conditions and its size."""
@@ -81,6 +98,7 @@ class Protocol:
 
     They are half of the time to compile.
     """
+    settings: Settings = dataclasses.field(default_factory=Settings.current)
 
     def keyed(self, key_data: Array) -> Protocol:
         """With a key that is an argument of the program, so that another key can reuse it."""

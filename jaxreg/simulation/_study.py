@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg._inputs.options import as_indices
 from jaxreg._least_squares.status import Status
 from jaxreg._report.table import Table, Tabular
 from jaxreg.simulation._conditions import label
@@ -69,7 +70,8 @@ class Measures(Tabular):
 
     def _title(self) -> str:
         each = f" in each of {len(self.conditions)} conditions" if np.ndim(self.replicates) else ""
-        return f"{np.max(self.replicates):,} replicates{each}, {100 * self.level:g}% intervals"
+        most = f"{'up to ' if np.ptp(self.replicates) else ''}{np.max(self.replicates):,}"
+        return f"{most} replicates{each}, {100 * self.level:g}% intervals"
 
     def _notes(self) -> list[str]:
         return []
@@ -138,7 +140,8 @@ class Study(Measures):
             raise ValueError(
                 f"index must be from 0 to {np.max(self.replicates) - 1}. Got {index!r}."
             )
-        return self._record.replay(int(index), condition)
+        (position,) = as_indices(condition, len(self.conditions), "condition")
+        return self._record.replay(int(index), position)
 
     def why(self, status: Status, method: str | None = None) -> str:
         """The reason that the first replicate with this status failed.
@@ -147,6 +150,8 @@ class Study(Measures):
             status: a key of `failures`.
             method: by default, the first that has such a failure.
         """
+        if status not in list(Status):
+            raise ValueError(f"status must be a key of .failures, a jaxreg.Status. Got {status!r}.")
         counts = self._record.counts[..., status].sum(0)
         position = int(np.argmax(counts > 0)) if method is None else self._position(method)
         if status == Status.OK or not counts[position]:

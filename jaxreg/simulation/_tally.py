@@ -1,7 +1,8 @@
 """Running moments of a study's outcomes: by call on the device, and in float64 on the host.
 
 Each number of an outcome is tallied for each ordered pair of methods, over the replicates where
-both have it. A method paired with itself gives its own moments.
+both have it. A method paired with itself gives its own moments. Each pair has its own centres and
+units, since one method's values may be wild just where the other fails.
 """
 
 from __future__ import annotations
@@ -35,13 +36,13 @@ MOST_FAILURES_LISTED = 32
 class Sums(NamedTuple):
     """Of powers of `z = (value - centre) / unit`."""
 
-    centre: Any  # (numbers, methods)
+    centre: Any  # (numbers, methods, methods): of the first method, where both have a value
     unit: Any
     powers: Any  # (numbers, methods, methods, 8)
 
 
 class Tally(NamedTuple):
-    """As `Sums`, where `powers[number, a, b, i, j]` sums `z[a] ** i * z[b] ** j`."""
+    """As `Sums`, where `powers[number, a, b, i, j]` sums `z[a, b] ** i * z[b, a] ** j`."""
 
     centre: np.ndarray
     unit: np.ndarray
@@ -52,8 +53,9 @@ class Tally(NamedTuple):
     @staticmethod
     def empty(layout: Outcome) -> Tally:
         methods = len(layout.status)
-        shape = sum(leaf.size for leaf in jax.tree.leaves(_tallied(layout))) // methods, methods
-        powers, counts = np.zeros((*shape, methods, 5, 5)), np.zeros((methods, len(Status)), int)
+        numbers = sum(leaf.size for leaf in jax.tree.leaves(_tallied(layout))) // methods
+        shape = numbers, methods, methods
+        powers, counts = np.zeros((*shape, 5, 5)), np.zeros((methods, len(Status)), int)
         return Tally(np.zeros(shape), np.ones(shape), powers, counts, {})
 
     @property
@@ -95,17 +97,18 @@ def sums_of(outcomes: Outcome, wanted: Bool[Array, " block"]) -> Sums:
     values = jnp.where(wanted[None, None], jnp.concatenate(leaves), jnp.nan)
     values = jnp.pad(values, [(0, 0), (0, 0), (0, -count % _RUN)], constant_values=jnp.nan)
     values = lax.optimization_barrier(values)
-    ok = ~jnp.isnan(values)
-    total, defined = _in_runs([jnp.where(ok, values, 0), ok.astype(values.dtype)])
-    centre = total / jnp.maximum(defined, 1)
-    unit = power_of_two_above(largest_magnitude(jnp.where(ok, values - centre[..., None], 0), -1))
-    z = lax.optimization_barrier((values - centre[..., None]) * (1 / unit)[..., None])
-    both = ~jnp.isnan(z[:, :, None] + z[:, None])
+    first, second = values[:, :, None], values[:, None]
+    both = ~jnp.isnan(first) & ~jnp.isnan(second)
+    total, defined = _in_runs([jnp.where(both, first, 0), both.astype(values.dtype)])
+    centre = jnp.where(jnp.isfinite(total), total / jnp.maximum(defined, 1), 0)[..., None]
+    unit = power_of_two_above(largest_magnitude(jnp.where(both, first - centre, 0), -1))
+    centre, scale = lax.optimization_barrier((centre, 1 / unit[..., None]))
+    own = (first - centre) * scale
+    other = (second - centre.swapaxes(1, 2)) * scale.swapaxes(1, 2)
     powers = [
-        _in_runs([jnp.where(both, z[:, :, None] ** i * z[:, None] ** j, 0) for i, j in group])
-        for group in _GROUPS
+        _in_runs([jnp.where(both, own**i * other**j, 0) for i, j in group]) for group in _GROUPS
     ]
-    return Sums(centre, unit, jnp.moveaxis(jnp.concatenate(powers), 0, -1))
+    return Sums(centre[..., 0], unit, jnp.moveaxis(jnp.concatenate(powers), 0, -1))
 
 
 def moments_of(tallies: list[Tally], layout: Outcome, a: Any, b: Any) -> Outcome:
@@ -113,8 +116,8 @@ def moments_of(tallies: list[Tally], layout: Outcome, a: Any, b: Any) -> Outcome
 
     Their axes are the conditions, the pairs, and then those of the field.
     """
-    centre, unit, powers = map(np.stack, zip(*(tally[:3] for tally in tallies), strict=True))
-    centre, unit, powers = centre[:, :, a], unit[:, :, a], powers[:, :, a, b]
+    arrays = zip(*(tally[:3] for tally in tallies), strict=True)
+    centre, unit, powers = (np.stack(each)[:, :, a, b] for each in arrays)
     count = powers[..., 0, 0]
     raw = powers / count[..., None, None]
     central = _moving(1, -raw[..., 1, 0]) @ raw @ _moving(1, -raw[..., 0, 1]).swapaxes(-1, -2)
@@ -141,16 +144,15 @@ def _tallied(outcome: Outcome) -> Outcome:
 
 def _merged(centres: np.ndarray, units: np.ndarray, powers: np.ndarray) -> tuple[np.ndarray, ...]:
     """Along the first axis, about a common centre and in a unit that keeps every `z` small."""
-    counts = np.diagonal(powers[..., 0, 0], axis1=-2, axis2=-1)
+    counts, plain = powers[..., 0, 0], powers.sum(0)
     centre = np.take_along_axis(centres, counts.argmax(0)[None], 0)[0]
     units, gaps = (np.where(counts > 0, a, 0) for a in (units, centres - centre))
     unit = np.maximum(units, np.abs(gaps)).max(0, initial=np.finfo(float).tiny)
     moving = _moving(units / unit, gaps / unit)
-    return (
-        centre,
-        unit,
-        (moving[:, :, :, None] @ powers @ moving.swapaxes(-1, -2)[:, :, None]).sum(0),
-    )
+    merged = (moving @ powers @ moving.swapaxes(-1, -2).swapaxes(-3, -4)).sum(0)
+    # An infinite value would turn the count and the infinite total into NaN.
+    merged[..., 0, 0] = plain[..., 0, 0]
+    return centre, unit, np.where(np.isinf(plain), plain, merged)
 
 
 def _moving(scale: Any, shift: np.ndarray) -> np.ndarray:

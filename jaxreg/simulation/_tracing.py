@@ -47,11 +47,19 @@ def traced(protocol: Protocol, condition: Condition) -> Traced:
     # The text cannot say what a Python callback does, so such a program is never reused.
     unique = object() if "callback" in text else None
     trees = jax.tree.structure((condition.numbers, layout.outcome))
-    bit_order = jax.config.values["jax_threefry_partitionable"]  # it acts only on compiling
-    return Traced((text, constants, trees, bit_order, unique), layout)
+    return Traced((text, constants, trees, protocol.settings, unique), layout)
+
+
+def is_jitted(function: Any) -> bool:
+    """By type, since a decorator around a jitted function copies its attributes."""
+    return type(function) is type(jax.jit(abs))
 
 
 def _trace(protocol: Protocol, condition: Condition) -> tuple[Any, Trial]:
+    functions: list[Any] = [protocol.generate, protocol.statistics, *protocol.methods.values()]
+    for function in filter(is_jitted, functions):
+        function.clear_cache()  # or it would repeat its first trace, with that one's constants
+
     def trial(key: jax.Array, numbers: dict[str, Any], index: jax.Array) -> Trial:
         return protocol.keyed(key).trial(index, condition.values | numbers)
 
@@ -81,7 +89,7 @@ def _digest(program: Any) -> bytes:
             continue
         if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
-        digest.update(np.asarray(value).tobytes())
+        digest.update(b"%d," % value if type(value) is int else np.asarray(value).tobytes())
     return digest.digest()
 
 
@@ -94,3 +102,5 @@ def _constants(program: Any) -> Iterator[Any]:
     for setting in jax.tree.leaves([step.params for step in body.eqns]):
         if hasattr(setting, "eqns"):
             yield from _constants(setting)
+        elif isinstance(setting, int | np.integer):  # such as a position or a size
+            yield setting

@@ -72,6 +72,19 @@ def test_a_ratio_survives_where_both_its_gammas_underflow(float32):
 
 
 @pytest.mark.slow
+def test_a_large_scale_keeps_the_draws_that_would_underflow_without_it(float32):
+    draws = np.asarray(jaxreg.Gamma(0.02, 1e-12).sample(KEY, COUNT), float)
+    points = np.array([1e-36, 1e-30])
+    assert_allclose((draws[:, None] < points).mean(0), special.gammainc(0.02, points / 1e12), 0.04)
+
+
+def test_a_distribution_works_with_jit_disabled():
+    with jax.disable_jit():
+        lower, _ = jax.eval_shape(jaxreg.Normal([0.0, 1]).interval)
+    assert lower.shape == (2,)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "values", "slope"),
     [

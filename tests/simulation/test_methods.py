@@ -1,5 +1,6 @@
 """Methods side by side. Most here are formulas, since a fit is slow to compile."""
 
+import dataclasses
 import types
 
 import jax
@@ -108,6 +109,25 @@ def test_a_difference_is_paired_over_the_successes_of_both(study):
     assert f"{ODD} minus coin" in str(difference)
 
 
+@pytest.mark.slow
+def test_wild_values_spoil_no_pair_that_lacks_them_and_infinite_ones_count(float32):
+    def wild(key, r):
+        return jaxreg.Normal(jnp.where(r.y[0, 0] > 2, 1e12, r.y.mean(1)))
+
+    def far(key, result, r):
+        return {"far": jnp.where(r.y[1, 0] > 3, jnp.inf, 1), "huge": 1e37 * jnp.abs(r.y[1, 0])}
+
+    methods = {"wild": wild, "shrunk": shrunk}
+    study = simulation.run(KEY, generate, 3001, methods=methods, statistics=far, keep=True)
+    error = study.results.error[~study.results.status.any(1)].astype(float)
+    gaps = error[:, 0] ** 2 - error[:, 1] ** 2
+    assert_allclose(study.difference(*methods).mse[:2], [gaps.mean(0), stats.sem(gaps)], 1e-4)
+    assert_array_equal(study.statistics["far"].value, np.inf)
+    assert_array_equal(study.statistics["far"].replicates, study.power.replicates[:, 0])
+    huge = np.nanmean(study.results.statistics["huge"].astype(float), 0)
+    assert_allclose(study.statistics["huge"].value, huge, 1e-5)
+
+
 def test_the_keys_of_methods_and_statistics_are_independent(study):
     assert_allclose(study.statistics["heads"].value, 0.2, atol=0.03)  # even where coin succeeded
 
@@ -130,6 +150,17 @@ def test_a_plot_has_a_line_for_each_method(study):
     assert_allclose(np.transpose(heights), study.statistics["first"].value[..., 0])
     assert len(ax.get_legend().get_texts()) == 3
     ax.figure.canvas.draw()  # a name read as mathematics would raise here
+    plt.close("all")
+
+
+def test_a_plot_shows_an_infinite_condition_and_names_each_method_and_case_once(study):
+    plt.switch_backend("agg")
+    cells = [{"df": df, "share": 1 / df} for df in (3.0, np.inf)]
+    ax = plot.study(dataclasses.replace(study, conditions=cells))
+    assert [text.get_text() for text in ax.get_xticklabels()] == ["3", "inf"]
+    assert all(np.isfinite(bars[0].get_xdata().astype(float)).all() for bars in ax.containers)
+    entries = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert entries[2:] == ["coin", "share = 0.3333333", "share = 0"]
     plt.close("all")
 
 
@@ -158,6 +189,8 @@ def test_an_unknown_method_or_failure_is_refused(study):
         study.difference("mean", "median")
     with pytest.raises(ValueError, match="No replicate failed as NON_FINITE for the method"):
         study.why(Status.NON_FINITE, "mean")
+    with pytest.raises(ValueError, match=r"key of \.failures"):
+        study.why("NON_FINITE")
 
 
 @pytest.mark.slow
@@ -170,8 +203,9 @@ def test_imprecise_fits_cannot_select_a_methods_replicates(float32):
         post = jaxreg.fit(r.X, r.y)
         return jaxreg.StudentT(post.df, post.coef[1], post.se[1])
 
+    # The jit is the harder case, since no fit inside it can raise.
     with pytest.raises(jaxreg.FitError, match=r"IMPRECISE for the method 'slope'.*jax_enable_x64"):
-        simulation.run(KEY, offset, 2000, methods={"slope": by_hand})
+        simulation.run(KEY, offset, 2000, methods={"slope": jax.jit(by_hand)})
 
 
 def test_a_derived_result_keeps_the_status_of_its_fit():

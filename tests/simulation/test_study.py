@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import jax
@@ -154,6 +155,8 @@ def test_an_interrupt_gives_back_the_work_done(monkeypatch):
     assert 0 < study.replicates == len(study.results.coef) < 10**7
     assert_allclose(study.bias.value, study.results.error.mean(0))
     assert "Interrupted" in str(study)
+    uneven = dataclasses.replace(study, replicates=np.array([5, 0]), conditions=[{}, {}])
+    assert uneven._title().startswith("up to 5 replicates")
 
 
 @pytest.mark.parametrize(
@@ -223,12 +226,33 @@ def test_blocks_are_even_and_within_their_bounds():
         lambda key, rng: jax.random.normal(key, (20,)) * float(rng.random()),
         lambda key, rng: jax.jit(lambda key: jax.random.normal(key, (20,)) + rng.random(20))(key),
         lambda key, rng: np.random.default_rng(0).normal(size=20),
+        lambda key, rng: jax.random.normal(key, (999, 20))[int(rng.integers(999))],
     ],
 )
 def test_randomness_from_anywhere_but_the_key_is_refused(noise):
     rng = np.random.default_rng(0)
     with pytest.raises(ValueError, match=r"jax\.random"):
         simulation.run(KEY, lambda key: (YEARS, noise(key, rng), [0, 0]), 8, methods=MEAN)
+
+
+def test_jit_does_not_hide_randomness_from_numpy():
+    rng = np.random.default_rng(0)
+    generate = jax.jit(lambda key: (YEARS, trend(key).y + rng.normal(size=20), [0, 0]))
+    with pytest.raises(ValueError, match="NumPy"):
+        simulation.run(KEY, generate, 8, methods=MEAN)
+
+
+@pytest.mark.slow
+def test_a_replay_has_the_settings_of_its_study_and_explains_a_bad_condition():
+    def generate(key, spread):
+        return None, jaxreg.Normal(0, spread).sample(key, 4), [0, 0]
+
+    with jax.enable_x64(False), jax.threefry_partitionable(False):
+        study = simulation.grid(KEY, generate, 50, {"spread": [1.0, 0.0]}, methods=MEAN, keep=True)
+    assert_allclose(np.asarray(study.replay(3).y).mean(), study.results.coef[0, 3], rtol=1e-5)
+    assert "positive, finite scale" in str(study)
+    with pytest.raises(ValueError, match="condition has 2"):
+        study.replay(3, condition=2)
 
 
 def test_a_large_fixed_design_is_part_of_the_program_and_a_repeat_is_not_compiled(caplog):
