@@ -19,6 +19,7 @@ from jaxreg._inference.prediction import raise_if_blurred, status_of_answer
 from jaxreg._inference.robust import Sandwich, fit_of, robust_contrast
 from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
 from jaxreg._inputs.digits import in_two_words
+from jaxreg._inputs.formula_fits import unwrapped
 from jaxreg._inputs.frames import column_labels
 from jaxreg._inputs.names import by_label, matched
 from jaxreg._inputs.options import as_indices
@@ -71,6 +72,7 @@ def contrast(post: Posterior | Sandwich, L: ArrayLike) -> MultivariateT:
     >>> print(jaxreg.contrast(post, [0, 1]).marginals.sf(1.0).round(3))  # P(slope > 1)
     [0.934]
     """
+    post = unwrapped(post)
     fit = as_posterior(fit_of(post))
     law, is_blurred = _contrast(fit, *_as_contrasts(L, fit))
     raise_if_blurred(is_blurred)
@@ -102,6 +104,7 @@ def f_test(
     >>> jaxreg.f_test(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]))
     FTest(statistic=36.125, df1=1, df2=2, p_value=0.026583)
     """
+    post = unwrapped(post)
     robust, post = post if isinstance(post, Sandwich) else None, as_posterior(fit_of(post))
     k = n_coefficients(post)
     if indices is not None and L is not None:

@@ -59,7 +59,7 @@ def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = No
     >>> print(np.round(jaxreg.predict(post, [5]).interval(0.9), 2).ravel())
     [ 5.08 10.92]
     """
-    return _prediction(post, _new_rows(post, X_new, 1.0 if weights is None else weights))
+    return prediction(post, _new_rows(post, X_new, 1.0 if weights is None else weights))
 
 
 @takes_formula_fits
@@ -70,7 +70,7 @@ def predict_mean(post: Posterior | Sandwich, X_new: ArrayLike) -> Prediction:
     >>> print(jaxreg.predict_mean(post, [0, 5]).loc.round(2))
     [-0.5  8. ]
     """
-    law = _prediction(fit_of(post), _new_rows(fit_of(post), X_new, None))
+    law = prediction(fit_of(post), _new_rows(fit_of(post), X_new, None))
     return robust_prediction(post, law) if isinstance(post, Sandwich) else law
 
 
@@ -119,12 +119,7 @@ def _new_rows(post: Posterior, X_new: Any, weights: Any) -> NewRows:
     X, digits = as_new_rows(
         X_new, n_predictors(post), labels_of(post).predictors, post.s.dtype, centre
     )
-    (w,) = as_floats(weights=weights)
-    if w is not None:
-        if w.shape not in ((), (len(X),)):
-            raise ValueError(f"weights must be one number, or of shape ({len(X)},). Got {w.shape}.")
-        message = "The weights of new rows must be positive: a row has variance sigma² / weight."
-        require(~(known(w) <= 0), message, weights=w)
+    w = as_new_weights(weights, len(X))
     # A copy, since the draws will read them after the caller may have changed its own.
     X, w = jax.tree.map(
         lambda a: jax.device_put(a, may_alias=False) if isinstance(a, np.ndarray) else a, (X, w)
@@ -132,7 +127,17 @@ def _new_rows(post: Posterior, X_new: Any, weights: Any) -> NewRows:
     return NewRows(X, digits, w)
 
 
-def _prediction(post: Posterior, rows: NewRows) -> Prediction:
+def as_new_weights(weights: Any, rows: int) -> Any:
+    (w,) = as_floats(weights=weights)
+    if w is not None:
+        if w.shape not in ((), (rows,)):
+            raise ValueError(f"weights must be one number, or of shape ({rows},). Got {w.shape}.")
+        message = "The weights of new rows must be positive: a row has variance sigma² / weight."
+        require(~(known(w) <= 0), message, weights=w)
+    return w
+
+
+def prediction(post: Posterior, rows: NewRows) -> Prediction:
     (df, loc, scale, status, centre), is_blurred = _predict(post, rows)
     raise_if_blurred(is_blurred)
     factor, batch = factor_of(post), (None,) * post.status.ndim

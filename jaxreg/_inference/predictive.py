@@ -58,11 +58,12 @@ class Prediction(RowwiseT):
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... r"]:
         """Joint draws, of shape `shape + self.shape`. The rows of one share a `β` and a `σ`."""
-        return _draw(self, key, as_shape(shape))
+        return draw(self, key, None, as_shape(shape))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _draw(law: Prediction, key: Array, shape: tuple[int, ...]) -> Array:
+@functools.partial(jax.jit, static_argnums=3)
+def draw(law: Prediction, key: Array, noise_key: Array | None, shape: tuple[int, ...]) -> Array:
+    """`key` gives `β` and `σ`, and the rows' own noise too unless that has a key of its own."""
     shared, dtype, whole = law._shared, law.loc.dtype, shape + law.loc.shape
     if shared.rows.shape[-2:-1] != whole[-1:]:
         raise ValueError("These rows were picked from a prediction. Predict at them afresh.")
@@ -78,7 +79,9 @@ def _draw(law: Prediction, key: Array, shape: tuple[int, ...]) -> Array:
         )
         if shared.weights is not None:
             weights = jnp.where(shared.weights > 0, shared.weights, 1).astype(dtype)
-            steps += variates.normal(own_key, whole, dtype) * lax.rsqrt(weights)
+            steps += variates.normal(
+                own_key if noise_key is None else noise_key, whole, dtype
+            ) * lax.rsqrt(weights)
         half = lax.expand_dims(law.df[..., :1] / 2, range(len(shape)))
         precision = unit_gamma(gamma_key, half, (*whole[:-1], 1))
         sigma = jnp.where(shared.s > 0, shared.s, 1)[..., None] * precision.power(-0.5)

@@ -173,10 +173,14 @@ def as_reference(value: Any, what: str) -> Posterior:
     """For the classical quantities, which describe least squares."""
     post = as_posterior(value)
     if not isinstance(post.prior, Reference):
+        remedy = (
+            "Fit the formula without prior=."
+            if hasattr(value, "formula")
+            else f"Pass jaxreg.posterior(post.moments, intercept={post.intercept}), which has none."
+        )
         raise ValueError(
             f"{what} describes the least-squares fit, and has no meaning under a "
-            f"{type(post.prior).__name__} prior. Pass jaxreg.posterior(post.moments, "
-            f"intercept={post.intercept}), which has the reference prior."
+            f"{type(post.prior).__name__} prior. {remedy}"
         )
     return post
 

@@ -2,5 +2,6 @@
 
 from jaxreg.formula._compare import compare
 from jaxreg.formula._fit import Fit, fit
+from jaxreg.formula._grouped import GroupedFit
 
-__all__ = ["Fit", "compare", "fit"]
+__all__ = ["Fit", "GroupedFit", "compare", "fit"]

@@ -149,10 +149,16 @@ class Design:
 
 
 def build(
-    formula: str, frame: Any, weights: Any, context: Mapping[str, Any], *, leave_out: bool = True
+    formula: str,
+    frame: Any,
+    weights: Any,
+    context: Mapping[str, Any],
+    *,
+    leave_out: bool = True,
+    by: str | None = None,
 ) -> Design:
     """`leave_out` is for the columns that nested factors and empty cells make redundant."""
-    reserved = [weights] if isinstance(weights, str) else []
+    reserved = [name for name in (weights, by) if isinstance(name, str)]
     response, terms = parse(formula, table_names(frame), context, reserved)
     predictors = list(dict.fromkeys(one for term in terms for one in term.factors))
     expressions = list(dict.fromkeys([response, *predictors]))
@@ -160,6 +166,7 @@ def build(
     w = None if weights is None else row_values(weights, table, "weights")
     gaps = table.gaps(name for one in expressions for name in one.required)
     gaps |= w is not None and np.isnan(w)
+    gaps |= by is not None and table.gaps([by])
     wanted = ~gaps & (w is None or w != 0)
     kept, outcomes = _evaluate(expressions, table, wanted, context)
     rows = slice(None) if kept.all() else kept
@@ -197,6 +204,13 @@ def build(
         layout=layout,
         aliasing=find_aliasing(layout, entries) if leave_out else Aliasing.none(len(layout.names)),
     )
+
+
+def new_weights(weights: Any, frame: Any) -> Any:
+    if not isinstance(weights, str | pd.Series):
+        return weights
+    table = read(frame, [weights] if isinstance(weights, str) else [])
+    return row_values(weights, table, "weights")
 
 
 def row_values(values: Any, table: Columns, name: str) -> np.ndarray:

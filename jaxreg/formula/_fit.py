@@ -19,32 +19,19 @@ from jaxreg._model.priors import Prior, as_prior
 from jaxreg._report.table import Table, Tabular, listing
 from jaxreg.formula._columns import UNITS, kind_of, pd, read
 from jaxreg.formula._combinations import Combination, flattened, rows_of, term_named
-from jaxreg.formula._design import Design, build, row_values
+from jaxreg.formula._design import Design, build, new_weights
 from jaxreg.formula._factors import Categorical
+from jaxreg.formula._grouped import fit_by_group
 from jaxreg.formula._marginal import MarginalTests, containing
 from jaxreg.formula._means import Means, marginal_means
+from jaxreg.formula._robust import RobustFit
 from jaxreg.formula._rounding import check_rounding
 from jaxreg.formula._tables import contrast_table, estimate_table, interval, labels
+from jaxreg.formula._wording import of_formulas
 
 if TYPE_CHECKING:
     from jaxreg._inference.hypotheses import FTest
-
-# A failed fit's message speaks of `X`, and of options that a formula does not have.
-_REWORDINGS = {
-    " of X is": " is",
-    " of X, which": ", which",
-    'Centre the data before they become float32, pass columns="independent"': (
-        "Use center() or poly() in its term, take that term out"
-    ),
-    ' pass columns="independent",': "",
-    "Drop it,": "Take its term out of the formula,",
-    "Drop one of them,": "Take one of their terms out of the formula,",
-    "or the intercept: intercept=False, or 0 + in a formula": "or the intercept: write 0 +",
-    "or strengthen the prior": (
-        "or give the column a larger precision in the prior. For an empty cell or a nested factor, "
-        "a fit without prior= leaves such columns out"
-    ),
-}
+    from jaxreg._inference.robust import Sandwich
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +42,12 @@ class Fit(Tabular):
     posterior: Posterior
     design: Design
     """`X`, `y` and `weights` as they were fitted, and `rows`, the frame's labels for them."""
+    _frame: Any = None  # for clusters that the formula does not name
+    _errors: Sandwich | None = None  # inside a `RobustFit`
+
+    @property
+    def _result(self) -> Any:
+        return self._errors or self.posterior
 
     @property
     def names(self) -> list[str]:
@@ -73,7 +66,7 @@ class Fit(Tabular):
 
     def summary(self, *, level: float = 0.95) -> Table:
         """The coefficient table, with intervals that hold `level` of the mass."""
-        design, table = self.design, jaxreg.summary(self.posterior, level=level)
+        design, table = self.design, jaxreg.summary(self._result, level=level)
         columns, notes = dict(table.columns), list(table.notes)
         if not (kept := design.aliasing.kept).all():
             notes.append("They add nothing to the others, as a factor is nested or a cell is empty")
@@ -142,7 +135,7 @@ class Fit(Tabular):
         [2.]
         """
         _, L, constants = self._rows(combinations)
-        return shifted(jaxreg.contrast(self.posterior, L), constants)
+        return shifted(jaxreg.contrast(self._result, L), constants)
 
     def contrast_table(self, *combinations: Combination, level: float = 0.95) -> Table:
         """The same combinations as for `contrast`, each with its interval and p-value.
@@ -173,13 +166,13 @@ class Fit(Tabular):
         0.132
         """
         if not combinations:
-            return jaxreg.f_test(self.posterior, value=value)
+            return jaxreg.f_test(self._result, value=value)
         if (L := self._marginal_hypothesis(combinations, value)) is not None:
-            return jaxreg.f_test(self.posterior, L=L)
+            return jaxreg.f_test(self._result, L=L)
         _, L, constants = self._rows(combinations)
         if constants.any() and not _is_zero(value):
             raise TypeError("Give the values in the equations or as value=, not both.")
-        return jaxreg.f_test(self.posterior, L=L, value=constants if constants.any() else value)
+        return jaxreg.f_test(self._result, L=L, value=constants if constants.any() else value)
 
     def predict(self, frame: Any, *, weights: Any = None) -> jaxreg.StudentT:
         """A new observation for each row, NaN where a value is missing.
@@ -192,7 +185,7 @@ class Fit(Tabular):
         >>> print(jaxreg.formula.fit("y ~ site", frame).predict({"site": ["b"]}).loc.round())
         [6.]
         """
-        return self._predict(jaxreg.predict, frame, weights=_new_weights(weights, frame))
+        return self._predict(jaxreg.predict, frame, weights=new_weights(weights, frame))
 
     def predict_mean(self, frame: Any) -> jaxreg.StudentT:
         """The regression function at each row."""
@@ -200,7 +193,7 @@ class Fit(Tabular):
 
     def predict_joint(self, frame: Any, *, weights: Any = None) -> jaxreg.MultivariateT:
         """The new observations of `predict`, together."""
-        return self._predict(jaxreg.predict_joint, frame, weights=_new_weights(weights, frame))
+        return self._predict(jaxreg.predict_joint, frame, weights=new_weights(weights, frame))
 
     def prediction_table(self, frame: Any, *, weights: Any = None, level: float = 0.95) -> Table:
         """By each row's label: the mean with its interval, and a new observation's interval.
@@ -224,7 +217,9 @@ class Fit(Tabular):
     def influence(self) -> Any:
         """The diagnostics of `jaxreg.influence`, as a pandas frame under the rows' own labels."""
         design = self.design
-        found = jaxreg.influence(self.posterior, design.X, design.y, weights=design.weights)
+        found = jaxreg.influence(
+            as_reference(self, "influence"), design.X, design.y, weights=design.weights
+        )
         columns = dict(vars(jax.device_get(found)))
         dfbetas = zip(self.names, columns.pop("dfbetas").T, strict=True)
         return pd.DataFrame(
@@ -236,10 +231,48 @@ class Fit(Tabular):
         design = self.design
         return jaxreg.leave_one_out(self.posterior, design.X, design.y, weights=design.weights)
 
+    def sandwich(
+        self, *, kind: str | None = None, clusters: Any = None, lags: int | None = None
+    ) -> RobustFit:
+        """The same fit, with the errors of `jaxreg.sandwich`.
+
+        Args:
+            kind, lags: as there. Lags count the rows that were fitted, in the frame's order.
+            clusters: the name of a column of the frame that was fitted, or a whole such column.
+
+        >>> frame = {"y": [1.0, 3.5, 4.0, 6.5, 7.0], "x": [1, 2, 3, 4, 5], "site": list("aabbc")}
+        >>> print(jaxreg.formula.fit("y ~ x", frame).sandwich(clusters="site").df)
+        2.0
+        """
+        design, post = self.design, as_reference(self, "sandwich")
+        if clusters is not None:
+            clusters = self._beside_rows(clusters).factorize()[0]
+            clusters = np.where(clusters < 0, np.nan, clusters) if clusters.min() < 0 else clusters
+        options = {"kind": kind, "clusters": clusters, "lags": lags, "weights": design.weights}
+        errors = jaxreg.sandwich(post, design.X, design.y, **options)
+        return RobustFit(dataclasses.replace(self, _errors=errors), errors)
+
+    def _beside_rows(self, column: Any) -> Any:
+        """Any column of the frame by name, or given whole, in the rows that were fitted."""
+        design = self.design
+        if not isinstance(column, str) or column in design.table.series:
+            return design.beside_rows(column)
+        now = read(
+            self._frame,
+            [column, design.response] if design.response in design.table.series else [column],
+        )
+        is_same = now.labels.equals(design.table.labels) and all(
+            now.series[name].equals(design.table.series[name])
+            for name in now.series.keys() - {column}
+        )
+        if not is_same:
+            raise ValueError("The frame's rows have changed since the fit. Fit it again.")
+        return now.series[column][design.kept].rename(column)
+
     def _predict(self, predict: Any, frame: Any, **options: Any) -> Any:
         new = self.design.read(frame)
         X = self.design.encode(new)
-        law = predict(self.posterior, X, **options)
+        law = predict(self._result, X, **options)
         check_rounding(self.posterior, law, self.design, new, X)
         return law
 
@@ -275,26 +308,22 @@ def _is_zero(value: Any) -> bool:
     return not is_traced(value) and not np.any(value)
 
 
-def _new_weights(weights: Any, frame: Any) -> Any:
-    if not isinstance(weights, str | pd.Series):
-        return weights
-    table = read(frame, [weights] if isinstance(weights, str) else [])
-    return row_values(weights, table, "weights")
-
-
 def fit(
     formula: str,
     frame: Any,
     *,
+    by: str | None = None,
     weights: Any = None,
     prior: Prior = REFERENCE,
     context: Mapping[str, Any] | None = None,
-) -> Fit:
+) -> Any:
     """Fit a formula to a data frame. Rows with a missing value are dropped, with their weights.
 
     Args:
         formula: in formulaic's grammar. It is run as code, so it must be your own.
         frame: a pandas, polars or Arrow frame, or a dict of columns.
+        by: a column's name, for a `GroupedFit`: a separate fit to each of its values' rows, all in
+            one encoding. Otherwise the result is a `Fit`.
         weights: a column's name, or a value for each row.
         prior: as for `jaxreg.fit`.
         context: functions and constants of your own that the formula uses.
@@ -307,17 +336,21 @@ def fit(
     prior = as_prior(prior)
     # Any other prior can tell apart the columns that the data cannot.
     leave_out = isinstance(prior, jaxreg.Reference | jaxreg.GPrior)
-    design = build(formula, frame, weights, dict(context or {}), leave_out=leave_out)
+    if not isinstance(by, str | None):
+        raise TypeError(
+            'by must be one column\'s name, as in by="site". Join several into one first.'
+        )
+    design = build(formula, frame, weights, dict(context or {}), leave_out=leave_out, by=by)
     names = tuple(design.layout.names[design.intercept :])
     given = as_given(design.X, design.y, design.weights)._replace(
         eps=design.eps, labels=Labels(names or None)
     )
     kept = design.aliasing.kept[design.intercept :]
+    columns = None if kept.all() else kept
+    if by is not None:
+        return fit_by_group(formula, design, by, given, prior, columns)
     try:
-        post = fit_or_raise(given, prior, design.intercept, None if kept.all() else kept)
+        post = fit_or_raise(given, prior, design.intercept, columns)
     except jaxreg.FitError as error:
-        message = str(error)
-        for of_arrays, of_formulas in _REWORDINGS.items():
-            message = message.replace(of_arrays, of_formulas)
-        raise jaxreg.FitError(error.status, message) from None
-    return Fit(formula, post, design)
+        raise jaxreg.FitError(error.status, of_formulas(str(error))) from None
+    return Fit(formula, post, design, frame)

@@ -6,7 +6,7 @@ A transform can hide it: `center(t)` is small, though `t` was rounded as a large
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -51,13 +51,39 @@ def _check(post: Any, law: Any, design: Design, new: Columns, X: np.ndarray) -> 
     scale = np.asarray(law.marginals.scale if hasattr(law, "marginals") else law.scale)
     if not post.ok:  # an exact fit has no scale, so it is held to a thousandth of the spread of y
         scale = design.y.std() / 50
+
+    def effect(change: np.ndarray) -> np.ndarray:
+        return np.abs(change @ coef) + np.linalg.norm(change @ factor, axis=1)
+
+    _check_effect(effect, loc, scale, design, new, X)
+
+
+def check_rounding_in_groups(
+    coef: np.ndarray, se: np.ndarray, law: Any, design: Design, new: Columns, X: np.ndarray
+) -> None:
+    """The same, where each row has its own `coef` and `se`."""
+    coef, se = coef[:, design.intercept :], se[:, design.intercept :]
+
+    def effect(change: np.ndarray) -> np.ndarray:
+        return np.abs((change * coef).sum(1)) + (np.abs(change) * se).sum(1)
+
+    _check_effect(effect, np.abs(np.asarray(law.loc)), np.asarray(law.scale), design, new, X)
+
+
+def _check_effect(
+    effect: Callable[[np.ndarray], np.ndarray],
+    loc: Any,
+    scale: Any,
+    design: Design,
+    new: Columns,
+    X: np.ndarray,
+) -> None:
     for name, moved in _with_neighbours(design, new):
         try:
             change = design.encode(moved) - X
         except ValueError:  # as a factor, the column has no neighbours
             continue
-        error = (np.abs(change @ coef) + np.linalg.norm(change @ factor, axis=1)) / 2
-        if (error > STANDARD_ERRORS * scale + np.spacing(loc)).any():
+        if (effect(change) / 2 > STANDARD_ERRORS * scale + np.spacing(loc)).any():
             raise ValueError(
                 f"float32 is too coarse for this answer: the rounding of column {name!r} is not "
                 "small beside the prediction's scale. Pass the column in float64, as it was "

@@ -5,9 +5,10 @@ Wherever one takes `fit`, that is a posterior or the result of `jaxreg.formula.f
 
 from jaxreg.plot._checks import inclusion, mcmc_density, mcmc_qq, study
 from jaxreg.plot._posterior import density, ellipse, forest, line
-from jaxreg.plot._residuals import leverage, qq, residuals, scale_location
+from jaxreg.plot._residuals import added, leverage, qq, residuals, scale_location
 
 __all__ = [
+    "added",
     "density",
     "ellipse",
     "forest",

@@ -12,7 +12,10 @@ import numpy as np
 
 import jaxreg
 from jaxreg._inference.influence import Influence
+from jaxreg._inputs.arrays import as_numbers
 from jaxreg._inputs.frames import row_labels
+from jaxreg._inputs.names import matched
+from jaxreg._model.posterior import labels_of
 from jaxreg.plot._canvas import BLUE, ORANGE, Axes, axes, guide, named, plain, points, positions
 
 
@@ -95,8 +98,45 @@ def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows:
     return ax
 
 
+def added(
+    fit: Any, X: Any = None, y: Any = None, *, candidate: Any, ax: Axes = None, **rows: Any
+) -> Axes:
+    """What the model leaves of the response, against what it leaves of a `candidate` column.
+
+    The line's slope is the candidate's coefficient, were it added. For a formula's fit, the
+    candidate may be the name of any column of the frame.
+    """
+    if hasattr(fit, "design"):
+        candidate = fit._beside_rows(candidate)
+    post, X, y, rows, _ = _own_data(fit, X, y, rows)
+    name, z = getattr(candidate, "name", None) or "candidate", as_numbers(candidate, "candidate")
+    if z.shape != np.shape(y):
+        raise ValueError(f"candidate must have shape {np.shape(y)}. Got {z.shape}.")
+    X = matched(X, labels_of(post).predictors, "X")
+    of_z = jaxreg.fit(X, z, intercept=post.intercept, columns=post.columns, **rows)
+    test = jaxreg.added(post, X, y, z, **rows)
+    if not test.ok.all():
+        raise ValueError(f"{name!r} cannot be added: {jaxreg.Status(int(test.status[0])).name}.")
+    own, left = (jaxreg.influence(*fitted, **rows) for fitted in ((of_z, X, z), (post, X, y)))
+    counts = np.asarray(left.leverage) > 0
+    ax = axes(ax, f"{name}, given the model", "response, given the model")
+    points(ax, np.asarray(own.residual)[counts], np.asarray(left.residual)[counts], BLUE)
+    slope, se = float(test.coef[0]), float(test.se[0])
+    ax.axline((0, 0), slope=slope, color=ORANGE, label=f"slope {slope:.3g}, se {se:.2g}")
+    guide(ax.axhline, 0)
+    ax.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return ax
+
+
 def _diagnostics(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> tuple[Influence, Any]:
     """And a label for each row."""
+    post, X, y, rows, labels = _own_data(fit, X, y, rows)
+    found = jax.device_get(jaxreg.influence(post, X, y, **rows))
+    return found, range(len(found.fitted)) if labels is None else labels
+
+
+def _own_data(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> tuple[Any, ...]:
+    """The posterior, `X`, `y`, any weights or mask, and any labels of the rows."""
     post, labels = named(fit)[0], row_labels(y)
     if hasattr(fit, "design"):
         if X is not None or y is not None or rows:
@@ -107,5 +147,4 @@ def _diagnostics(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> tuple[Influe
             fit.design.rows,
             {"weights": fit.design.weights},
         )
-    found = jax.device_get(jaxreg.influence(post, X, y, **rows))
-    return found, range(len(found.fitted)) if labels is None else labels
+    return post, X, y, rows, labels

@@ -45,7 +45,22 @@ def fitted(X, y):
     return jaxreg.predict(jaxreg.fit(X, y), X).scale
 
 
+def evidence(X, y, precision):
+    return jax.grad(lambda at: jaxreg.fit(X, y, prior=jaxreg.Ridge(at)).log_marginal)(precision)
+
+
+def grouped(X, y, groups):
+    return jaxreg.fit_groups(X, y, groups, size=20_000).se
+
+
+def rolling(X, y):
+    return jaxreg.fit_rolling(X, y, 250).se
+
+
 PROGRAMS = {
+    "a wide ridge's gradient": ("float32", evidence, (500, 200_000), (500,), (200_000,)),
+    "groups": ("float32", grouped, (4_000_000, 3), (4_000_000,), (4_000_000,)),
+    "windows": ("float32", rolling, (4_000_000, 3), (4_000_000,)),
     "batch first": ("float32", jax.vmap(answers), (1_000_000, 50, 3), (1_000_000, 50)),
     "batch last": ("float32", jax.vmap(answers, -1), (100, 6, 200_000), (100, 200_000)),
     "series from a scan": ("float64", jax.vmap(autoregression), (400_000, 101)),

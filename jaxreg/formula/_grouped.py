@@ -1,0 +1,130 @@
+"""One formula, fitted to each group of a frame's rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxreg
+from jaxreg._inference.in_groups import predict_in_groups
+from jaxreg._inputs.data import Given
+from jaxreg._model.diagnosis import explain
+from jaxreg._model.groups import in_groups
+from jaxreg._model.posterior import Posterior
+from jaxreg._model.priors import Prior
+from jaxreg._report.table import Table, Tabular, listing
+from jaxreg.formula._columns import is_missing, kind_of, like, pd, read
+from jaxreg.formula._design import Design, new_weights
+from jaxreg.formula._rounding import check_rounding_in_groups
+from jaxreg.formula._text import check_spellings
+from jaxreg.formula._wording import of_formulas
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GroupedFit(Tabular):
+    """The result of `jaxreg.formula.fit` with `by=`. It prints as its summary."""
+
+    formula: str
+    posterior: Posterior
+    """A batch, with a member for each of `groups`."""
+    design: Design
+    by: str
+    groups: Any
+    """The labels, in order, as a pandas index."""
+
+    def __getitem__(self, label: Any) -> Posterior:
+        """The posterior of the group with this label."""
+        return self.posterior[self.groups.get_loc(label)]
+
+    def summary(self, *, level: float = 0.95) -> Table:
+        """The coefficient tables one after another, with each group's label and `status`."""
+        table, status = (
+            jaxreg.summary(self.posterior, level=level),
+            np.asarray(self.posterior.status),
+        )
+        columns = dict(table.columns)
+        member = columns.pop("member")
+        names = np.array([code.name for code in jaxreg.Status], object)
+        columns["status"] = names[status[member]]
+        heading = f"{self.by} (group)" if self.by in columns else self.by
+        notes = [
+            self._why(code, np.flatnonzero(status == code)) for code in np.unique(status) if code
+        ]
+        if dropped := self.design.dropped:
+            notes.append(
+                f"{dropped:,} {'row' if dropped == 1 else 'rows'} dropped for missing values"
+            )
+        title = f"{self.formula}, by {self.by}: {table.title}"
+        columns = {heading: np.asarray(self.groups)[member]} | columns
+        return dataclasses.replace(table, title=title, columns=columns, notes=notes)
+
+    def table(self) -> Table:
+        return self.summary()
+
+    def predict(self, frame: Any, *, weights: Any = None) -> jaxreg.StudentT:
+        """A new observation for each row, from its own group's fit.
+
+        It is NaN where a value is missing, or where that fit has failed. The arguments are those of
+        `Fit.predict`, and the frame must have the column of groups too.
+        """
+        return self._predict(frame, 1.0 if weights is None else new_weights(weights, frame))
+
+    def predict_mean(self, frame: Any) -> jaxreg.StudentT:
+        """Each row's own group's regression function."""
+        return self._predict(frame, None)
+
+    def _predict(self, frame: Any, weights: Any) -> jaxreg.StudentT:
+        labels = like(read(frame, [self.by]), self.design.table.series).series[self.by]
+        members, is_absent = self.groups.get_indexer(labels), is_missing(labels)
+        if (is_unseen := (members < 0) & ~is_absent).any():
+            unseen = listing(list(map(repr, labels[is_unseen].unique().tolist())), "group")
+            raise ValueError(
+                f"{self.by!r} has {unseen}, which the fit did not see. Drop those rows."
+            )
+        new = self.design.read(frame)
+        X, members = (
+            np.where(is_absent[:, None], np.nan, self.design.encode(new)),
+            np.maximum(members, 0),
+        )
+        law = predict_in_groups(self.posterior, X, members, weights)
+        own = jax.device_get((self.posterior.coef, self.posterior.se))
+        check_rounding_in_groups(*(part[members] for part in own), law, self.design, new, X)
+        return law
+
+    def _why(self, code: int, members: np.ndarray) -> str:
+        labels = listing(list(map(repr, self.groups[members].tolist())), "group")
+        first = f" In {self.groups[members[:1]].tolist()[0]!r}:" if len(members) > 1 else ""
+        reason = of_formulas(explain(self.posterior[int(members[0])]))
+        return f"{jaxreg.Status(code).name} in {labels}.{first} {reason}"
+
+
+def fit_by_group(
+    formula: str, design: Design, by: str, given: Given, prior: Prior, columns: Any
+) -> GroupedFit:
+    if reading := design.read_other_rows:
+        raise ValueError(
+            f"{reading[0].expression.label!r} reads other rows, and would read those of other "
+            f"groups. Make it a column first, as with frame.groupby({by!r}).shift() or .transform()."
+        )
+    labels = design.table.series[by]
+    try:
+        codes, groups = pd.factorize(labels, sort=True)
+    except TypeError as error:
+        raise TypeError(f"{by!r} holds lists or the like. Give each row one label.") from error
+    if kind_of(labels) == "text":
+        try:
+            check_spellings(np.asarray(groups, object), by, by)
+        except ValueError as error:
+            raise ValueError(str(error).replace(f"write C({by})", "make it categorical")) from None
+    members = codes.astype(np.int32)[design.kept]
+    posts = in_groups(given, members, len(groups), prior, design.intercept, columns)
+    return GroupedFit(
+        formula,
+        posts,
+        design,
+        by,
+        pd.Index(np.asarray(groups, object) if kind_of(labels) == "category" else groups),
+    )
