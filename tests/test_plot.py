@@ -3,7 +3,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import regression
+from oracle import exact_fit, regression
 from scipy import stats
 
 import jaxreg
@@ -111,3 +111,14 @@ def test_a_line_over_dates_has_dates_on_its_axis():
     dates, heights = plot.line(fitted).lines[0].get_data()
     assert (dates[0], dates[-1]) == (days[0], days[-1])
     assert_allclose(heights[0], np.polyfit(np.arange(30), y, 1)[1])
+
+
+@pytest.mark.slow
+def test_the_added_variable_plot_has_the_candidates_slope_and_a_forest_takes_a_sandwich():
+    rows, response = regression(n=30, p=3)
+    post = jaxreg.fit(rows[:, :2], response)
+    own, left = plot.added(post, rows[:, :2], response, candidate=rows[:, 2]).lines[0].get_data()
+    assert_allclose(own @ left / (own @ own), exact_fit(rows, response).coef[-1])
+    robust = jaxreg.sandwich(post, rows[:, :2], response)
+    ends = np.array(plot.forest(robust).collections[0].get_segments())[..., 0]
+    assert_allclose(ends.T, np.array(robust.interval())[:, 1:])

@@ -89,9 +89,9 @@ def added(
         given = as_given(X, candidates)._replace(dtype=post.s.dtype)
     except (TypeError, ValueError) as error:
         raise type(error)(f"The candidates are checked as a y would be. {error}") from None
-    is_shared = all(np.ndim(own) < 2 for own in (weights, mask))
+    is_shared = all(own is None or np.ndim(own) < 2 for own in (weights, mask))
     if not is_traced(w):  # so that rows that are out play no part in choosing an origin
-        counts = np.asarray(w).reshape(-1, w.shape[-1]).any(0)
+        counts: Any = np.asarray(w).reshape(-1, w.shape[-1]).any(0)
         given = given._replace(rows=given.rows._replace(mask=counts))
     data = given.rounded(shift=post.intercept)._replace(mask=None)
     is_plain = weights is None and mask is None

@@ -45,7 +45,7 @@ def predict_in_groups(
         digits = Digits(origin, np.full(X.shape, np.finfo(dtype).eps))
     weights = as_new_weights(weights, len(X))
     weights = None if weights is None else np.broadcast_to(weights, len(X))[:, None]
-    each = _each_row(posts, NewRows(X[:, None], digits, weights), members)
+    each = _each_row(posts, NewRows(jnp.asarray(X[:, None]), digits, weights), members)
     df, loc, scale, status = (
         np.asarray(part)[:, 0] for part in (each.df, each.loc, each.scale, each._status)
     )

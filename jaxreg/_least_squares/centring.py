@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,13 +12,12 @@ from jaxreg._least_squares.products import Products
 from jaxreg._least_squares.sums import Columns, Sums, diagonal, or_one, reciprocal, stored
 
 
-def about_means(
-    found: Products, per_weight: Words
-) -> tuple[tuple[Words, Words], tuple[Words, Words, Words]]:
+def about_means(found: Products, per_weight: Words) -> tuple[tuple[Any, Any], tuple[Any, Any, Any]]:
     """How far the means of `x` and `y` lie from the shifts, and `xx`, `xy` and `yy` about them."""
     of_x, of_y = found.design[0, 1:], found.cross[:1]
     x, y = of_x * per_weight[None], of_y * per_weight[None]
-    x, y = stored((x, y)) if isinstance(x, Double) else (x, y)
+    if isinstance(x, Double):
+        x, y = stored((x, y))
     return (x, y), (
         found.design[1:, 1:] - of_x[:, None] * x[None],
         found.cross[1:] - of_x * y,
@@ -34,7 +34,7 @@ def from_products(found: Products, shifts: tuple, units: tuple, eps: tuple) -> S
         per_weight = 1 / or_one(weight).high
     offsets, centred = about_means(found, per_weight)
     means = tuple(
-        Double.of(offset).map(lambda word, unit=unit: word * (unit * reciprocal(constant))) + shift
+        Double.of(offset).map(functools.partial(jnp.multiply, unit * reciprocal(constant))) + shift
         for offset, unit, shift in zip(offsets, own, shifts, strict=True)
     )
     weight = weight.map(lambda word: word * constant[0] * constant[0])

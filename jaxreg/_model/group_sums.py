@@ -102,10 +102,10 @@ def group_sums(
     """
     dtype, q = table.X.dtype, table.X.shape[1] + 2
     is_lost = some(groups < 0 if table.weights is None else (groups < 0) & (table.weights != 0))
-    log_weights, anchors = _heaviest(table, groups, size, columns)
+    log_weights_for, anchors = _heaviest(table, groups, size, columns)
     work = Work(table, columns, _blocks(groups, size, q), anchors)
     plain, counts, run = _plain_products(work, groups)
-    count, log_weights = counted(counts, dtype), log_weights(counts.astype(dtype))
+    count, log_weights = counted(counts, dtype), log_weights_for(counts.astype(dtype))
     plain, (first, second, place) = plain.map(jnp.transpose), pairs(q)
     fixed, ones = lax.stop_gradient(plain), jnp.ones((q, size), dtype)
     fault = jnp.where(is_lost, X_NOT_FINITE, _faults(table, groups, fixed.high, columns))
@@ -114,7 +114,7 @@ def group_sums(
         return member_sums(products, anchors.map(jnp.transpose), units, fault, digits)
 
     summed = plainly_summed(fixed.high[np.diagonal(place)], run.astype(dtype))
-    trial = jax.vmap(lambda *one: vouched(*one, columns), -1)(
+    trial = jax.vmap(functools.partial(vouched, columns=columns), -1)(
         sums_of(fixed.high, ones), count, summed
     )
     is_hard = ~trial.is_settled & (fault == 0) & (counts > 0)
@@ -124,7 +124,9 @@ def group_sums(
         return choose(is_hard[None], jax.tree.map(jnp.transpose, exact), (fixed, ones))
 
     products, units = lax.cond(anywhere(is_hard), mended, lambda: (fixed, ones))
-    moving = jnp.where(jnp.isfinite(fixed.high), tangent_only(plain.value), 0)
+    is_finite = (fault <= NEGATIVE_WEIGHT)[None]
+    products = zero_unless(is_finite, products)
+    moving = jnp.where(is_finite & jnp.isfinite(fixed.high), tangent_only(plain.value), 0)
     moving = moving * reciprocal(units[first]) * reciprocal(units[second])
     return sums_of(Double(products.high, products.low + moving), units), count, log_weights
 
@@ -162,8 +164,8 @@ def _heaviest(
         own = jnp.log(jnp.where(is_in, weights, 1)) - take(log_top, groups)
         logs = _into(logs, groups, "add", jnp.where(is_in, own, 0))
     at = _into(jnp.full(size, -1, np.int32), groups, "max", rows)
-    anchors = screened(jax.tree.map(lambda leaf: take(leaf, jnp.maximum(at, 0)), table), columns)
-    anchors = lax.stop_gradient(zero_unless(at[:, None] >= 0, anchors.values))
+    chosen = screened(jax.tree.map(lambda leaf: take(leaf, jnp.maximum(at, 0)), table), columns)
+    anchors = lax.stop_gradient(zero_unless(at[:, None] >= 0, chosen.values))
     return lambda count: logs + count * log_top, anchors
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -59,16 +59,16 @@ def fit_each(
         for _, given in _checked(map(_without_series_name, data_sets), "Data set")
     ]
     rows, last = [given.rows for given in sets], sets[-1]
-    weights = None
+    weights: Any = None
     if any(data.weights is not None or data.mask is not None for data in rows):
         own = [np.ones(len(data.y)) if (w := data.row_weights(np)) is None else w for data in rows]
         weights = np.concatenate(
             [(w.T * np.ones_like(d.y.T)).T for w, d in zip(own, rows, strict=True)]
         )
-    X, y = (np.concatenate([data[i] for data in rows]) for i in (0, 1))
+    X, y = (cast(Any, np.concatenate([data[i] for data in rows])) for i in (0, 1))
     eps = jax.tree.map(lambda *each: np.max(each, 0), *(given.eps for given in sets))
     whole = last._replace(rows=Data(X, y, weights, None), eps=eps)
-    groups = np.repeat(np.arange(len(rows)), [len(data.X) for data in rows])
+    groups = np.repeat(np.arange(len(rows), dtype=np.int32), [len(data.X) for data in rows])
     return in_groups(whole, groups, len(rows), prior, intercept, None)
 
 

@@ -116,7 +116,8 @@ def of_each_response(
 
         if table.y.ndim == 1:
             return of_one(table, of_y)
-        axes: Any = None, 1, 1 if np.ndim(table.weights) == 2 else None, None, 1
+        has_own = table.weights is not None and table.weights.ndim == 2
+        axes: Any = None, 1, 1 if has_own else None, None, 1
         return jax.vmap(of_one, (Table(*axes), 0), 1)(table, of_y)
 
     return whatever_the_sharding(of_all, table, *digits, *shared)

@@ -176,14 +176,11 @@ def _units(table: Table, columns: Array | None) -> Array:
     sample = jax.tree.map(lambda leaf: leaf[:: -(-len(leaf) // 1024)], lax.stop_gradient(table))
     rows = screened(sample, columns)
     is_in = (rows.weights > 0)[:, None]
-    steps = jnp.where(
-        is_in & jnp.roll(is_in, 1, 0), rows.values.high - jnp.roll(rows.values.high, 1, 0), 0
-    )
+    steps = (rows.values - rows.values.map(lambda word: jnp.roll(word, 1, 0))).high
+    steps = jnp.where(is_in & jnp.roll(is_in, 1, 0), steps, 0)
     sizes = jnp.abs(jnp.column_stack([jnp.sqrt(rows.weights), steps]))
-    logs = jnp.log(jnp.where(sizes > 0, sizes, 1)).sum(0) / jnp.maximum(
-        (sizes > 0).sum(0, sizes.dtype), 1
-    )
-    return unit_for(jnp.exp(logs.at[1:].add(logs[0])))
+    typical = jnp.nan_to_num(jnp.nanmedian(jnp.where(sizes > 0, sizes, jnp.nan), 0), nan=1)
+    return unit_for(typical.at[1:].multiply(typical[0]))
 
 
 def _totals(
@@ -246,11 +243,11 @@ def _tallies(
     if is_weighted:
         logs = over_windows(lambda rows: Double.of(rows.log_weights)).value
 
+    def has(fault: int) -> Array:
+        return over_windows(lambda rows: (rows.fault == fault).astype(np.int32)) > 0
+
     def worst() -> Array:
-        found = [
-            over_windows(lambda rows, f=f: (rows.fault == f).astype(np.int32)) for f in _FAULTS
-        ]
-        return jnp.select([each > 0 for each in found], np.int32(_FAULTS), 0)
+        return jnp.select(list(map(has, _FAULTS)), list(map(np.int32, _FAULTS)), 0)
 
     is_faulty = (own.fault if before is None else own.fault + before.fault) > 0
     fault = lax.cond(anywhere(is_faulty), worst, lambda: jnp.zeros_like(count))

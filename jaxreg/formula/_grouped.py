@@ -90,8 +90,8 @@ class GroupedFit(Tabular):
             np.maximum(members, 0),
         )
         law = predict_in_groups(self.posterior, X, members, weights)
-        own = jax.device_get((self.posterior.coef, self.posterior.se))
-        check_rounding_in_groups(*(part[members] for part in own), law, self.design, new, X)
+        coef, se = jax.device_get((self.posterior.coef, self.posterior.se))
+        check_rounding_in_groups(coef[members], se[members], law, self.design, new, X)
         return law
 
     def _why(self, code: int, members: np.ndarray) -> str:
@@ -107,7 +107,7 @@ def fit_by_group(
     if reading := design.read_other_rows:
         raise ValueError(
             f"{reading[0].expression.label!r} reads other rows, and would read those of other "
-            f"groups. Make it a column first, as with frame.groupby({by!r}).shift() or .transform()."
+            f"groups. Make it a column first, as with frame.groupby({by!r}).shift()."
         )
     labels = design.table.series[by]
     try:

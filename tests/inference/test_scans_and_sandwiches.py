@@ -25,7 +25,7 @@ def test_added_columns_equal_refits(responses):
     ]
     Y = y if responses is None else np.c_[y, y**3, np.sin(y)]
     scan = jaxreg.added(jaxreg.fit(X, Y, weights=WEIGHTS), X, Y, Z, weights=WEIGHTS)
-    coef, se, status = (np.reshape(a, (-1, 6)) for a in (scan.coef, scan.se, scan.status))
+    coef, se, status = (np.array(a).reshape(-1, 6) for a in (scan.coef, scan.se, scan.status))
     for i, response in enumerate(Y.reshape(30, -1).T):
         for j in range(4):
             exact = exact_fit(np.c_[X, Z[:, j]], response, WEIGHTS)

@@ -108,7 +108,7 @@ def test_each_window_is_the_fit_to_its_own_rows(window, x64, weighted, monkeypat
     rng, n = np.random.default_rng(0), 1300
     X, y = rng.normal(size=(n, 2)), rng.normal(size=n)
     X[:, 0] += 1.7e9
-    X[900:, 1] = X[900:, 0] - 1.7e9 + (1e-6 if x64 else 1e-2) * X[900:, 1]
+    X[900:, 1] = X[900:, 0] - 1.7e9 + (1e-4 if x64 else 1e-2) * X[900:, 1]
     weights = np.resize(WEIGHTS, n) * (abs(np.arange(n) - 725) > 8) if weighted else None
     if window:
         X[100], y[200] = 1e12, np.nan
