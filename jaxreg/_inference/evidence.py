@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 
 TOLERANCE = 0.05
+_ROOT_TAU = math.sqrt(math.tau)
 
 
 @takes_formula_fits
@@ -106,6 +108,14 @@ def evidence_error(post: Posterior) -> Array:
 
 
 @batched
+def misfit(post: Posterior) -> Array:
+    """About how far the squared residuals exceed `s²`, as they can where a prior holds `σ` low."""
+    n = jnp.maximum(post.moments.count, 1)
+    each = (log_weights_of(post) - 2 * post.log_marginal) / n - 2 * jnp.log(_ROOT_TAU * post.s)
+    return jnp.fmax(jnp.minimum(each, post.df / n), 1)
+
+
+@batched
 def _improper_parts(post: Posterior) -> tuple[Array, Array]:
     """Marks of what the prior leaves flat, whatever the columns' order, and the slack in each."""
     sums, penalty, dtype = sums_of(post), penalty_of(post), post.s.dtype
@@ -118,17 +128,22 @@ def _improper_parts(post: Posterior) -> tuple[Array, Array]:
     spread = jnp.sqrt(x.square)
     size = jnp.where(spread > 0, spread, jnp.abs(x.scaled_mean().high) * root_weight)
     size = jnp.where(size > 0, size, 1)
+    correlations = sums.xy.high / size / jnp.sqrt(jnp.where(y.square > 0, y.square, 1))
     of_columns = jnp.stack(
         [
             jnp.log(size / root_weight) + jnp.log(x.unit),
             jnp.arcsinh(jnp.abs(x.scaled_mean().high) * root_weight / size),
-            jnp.abs(sums.xy.high) / size / jnp.sqrt(jnp.where(y.square > 0, y.square, 1)),
+            jnp.abs(correlations),
         ]
     )
     terms = jnp.where(
         flat[None, post.intercept :] > 0, of_columns * flat[None, post.intercept :], 0
     )
-    marks = jnp.concatenate([jnp.stack([lacks_scale, flat.sum()]), terms.sum(1)])
+    # Two roots can leave the same share of each coefficient flat, but in different combinations.
+    probe = jnp.pad(correlations, (int(post.intercept), 0), constant_values=1)
+    probe = jnp.where(flat > 0, probe, 0)
+    combined = penalty.flat_square(probe) if penalty else probe.sum()
+    marks = jnp.concatenate([jnp.stack([lacks_scale, flat.sum(), combined]), terms.sum(1)])
     return marks, jnp.finfo(dtype).eps ** 0.5 * (1 + flat.sum()) ** 0.5 * jnp.ones(1, dtype)
 
 
@@ -136,7 +151,11 @@ def _improper_parts(post: Posterior) -> tuple[Array, Array]:
 def _compare(first: Posterior, second: Posterior) -> tuple[Array, tuple[Array, Array], Array]:
     dtype = common_type(first.s, second.s)
     parts = [
-        (post.log_marginal.astype(dtype), evidence_error(post).astype(dtype), post.ok)
+        (
+            post.log_marginal.astype(dtype),
+            (evidence_error(post) * jnp.sqrt(misfit(post))).astype(dtype),
+            post.ok,
+        )
         for post in (first, second)
     ]
     a, error_a, ok_a, b, error_b, ok_b = same_rank(*parts[0], *parts[1])

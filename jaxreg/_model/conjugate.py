@@ -40,7 +40,7 @@ class Penalising(Prior):
     ) -> Penalty:
         full, k = self._in_full(p, intercept), p + intercept
         mean = full.mean.astype(dtype)
-        lost = lax.stop_gradient(full.mean - mean.astype(full.mean.dtype)).astype(dtype)
+        lost = lax.stop_gradient(full.mean - mean.astype(jnp.result_type(full.mean))).astype(dtype)
         words = Double(mean, full._mean_low.astype(dtype) + lost)
         is_in = jnp.ones(p, bool) if columns is None else columns
         return as_penalty(

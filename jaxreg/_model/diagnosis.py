@@ -131,11 +131,7 @@ def explain(post: Posterior, data: Data | None = None, names: Sequence[str] | No
                 "Add rows, drop predictors, or use a jaxreg.Ridge or jaxreg.Conjugate prior."
             )
         case Status.RANK_DEFICIENT if isinstance(post._factor, WideFactor):
-            return (
-                "The columns on which the prior is flat, or nearly so, are linearly dependent, or "
-                f"there are more than {most_flat(len(post._factor.slack))} of them, the most for a "
-                "fit with so few rows and more columns. Drop some, or give them a precision."
-            )
+            return _flat_in_wide(post, most_flat(len(post._factor.slack)), labels)
         case Status.RANK_DEFICIENT:
             return _dependent(post, labels)
         case Status.EXACT_FIT:
@@ -205,33 +201,41 @@ def _non_finite_entries(data: Data, dtype: np.dtype, columns: Any) -> dict[str, 
 def _fault_of_prior(post: Posterior) -> str | None:
     if not isinstance(post.prior, Penalising | GPrior):
         return None
-    faults, is_blurred = jax.device_get(_examine_prior(post))
+    faults, is_blurred, swamps = jax.device_get(_examine_prior(post))
     narrow = f" If float32 is the cause: {USE_FLOAT64}" if post.s.dtype == np.float32 else ""
     for message, is_so in faults.items():
         if is_so:
             return message + narrow if "rounding" in message else message
-    if post.status == Status.IMPRECISE and is_blurred:
+    is_lost = swamps and int(post.status) in (Status.RANK_DEFICIENT, Status.NON_FINITE)
+    if is_lost or (post.status == Status.IMPRECISE and is_blurred):
+        has_root = getattr(post.prior, "root", None) is not None
+        other = "" if has_root else ", or give a penalty D.T @ D as Conjugate's root=D"
         return (
             "The rounding of the prior's matrix is not small beside the answer. Weaken its "
-            f"strongest directions, or give a penalty D.T @ D as root=D.{narrow}"
+            f"strongest directions{other}.{narrow}"
         )
     return None
 
 
 @compiled
-def _examine_prior(post: Any) -> tuple[dict[str, Any], Any]:
-    """Its faults, and whether its rounding is too much for this fit."""
+def _examine_prior(post: Any) -> tuple[dict[str, Any], Any, Any]:
+    """Its faults; whether its rounding is too much for this fit; and whether it hides a column."""
     if not (penalty := penalty_of(post)):
-        return post.prior._checked(post.s.dtype)[1], False
+        return post.prior._checked(post.s.dtype)[1], False, False
+    if not penalty.matrix:
+        return penalty.faults, False, False
+    sums, eps = post.moments._sums, jnp.finfo(post.s.dtype).eps
+    sizes = sums.x.unit * accuracy.model_squares(sums, post.intercept)[0] ** 0.5
+    noise = eps * jnp.diagonal(penalty.matrix.precision.high)[post.intercept :] ** 0.5
+    swamps = sums.y_is_finite & ((sizes > 0) & ~(noise < 1e-3 * sizes)).any()
     factor, rest = post._factor, slice(1 - post.intercept, None)
     s = (factor.rss / jnp.minimum(post._df, MOST_DF)) ** 0.5
     coef, se = (
         jnp.append(factor.intercept, factor.slopes),
         s * jnp.append(*factor.variances()) ** 0.5,
     )
-    return penalty.faults, penalty.rounding_error(
-        coef[rest], se[rest], s
-    ) >= accuracy.STANDARD_ERRORS
+    error = penalty.rounding_error(coef[rest], se[rest], s)
+    return penalty.faults, error >= accuracy.STANDARD_ERRORS, swamps
 
 
 @compiled
@@ -283,6 +287,21 @@ def _dependent(post: Posterior, labels: Sequence[str]) -> str:
     return (
         f"Column {labels[j]} of X is, to within rounding, a linear function of {others}, so their "
         f"coefficients cannot be told apart. Drop one of them, {mend}.{if_rounded}"
+    )
+
+
+def _flat_in_wide(post: Posterior, most: int, labels: Sequence[str]) -> str:
+    penalty = penalty_of(post)
+    assert penalty
+    flat = np.asarray(penalty.flat)[post.intercept :] > 0
+    cause = (
+        f"a fit with so few rows and more columns can have only {most} such"
+        if flat.sum() > most
+        else "the rows cannot tell those slopes from each other, the intercept or a nearly flat one"
+    )
+    return (
+        f"The prior is flat on {_columns(flat, labels)} of X, and {cause}. Drop some, or give them "
+        "a precision."
     )
 
 

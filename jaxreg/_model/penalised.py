@@ -77,35 +77,23 @@ def penalised(
     sums = sums.in_units(scales.unit, _y_unit(sums, penalty, scales, intercept, of_prior))
     per_y = reciprocal(sums.y.unit)
 
-    work, mean = sums, mean.map(lambda word: word * scales.unit * per_y)
+    mean = mean.map(lambda word: word * scales.unit * per_y)
     shift = lax.stop_gradient(zero_unless(scales.is_tight, mean))
+    work, target = sums, None
     if not penalty.has_flat_intercept:
-        work = _less_fitted(work, shift)
+        work, target = _less_fitted(sums, shift), mean - shift
         if intercept:
             work = _with_level_prior(work, level_mean, of_data, of_prior, level_variance)
-    target = None if penalty.has_flat_intercept else mean - shift
     work = _with_diagonal(work, scales, target)
     if intercept:  # the level's variance is known already, so any weight will do
         work = replace(work, weight=Double.of(jnp.ones_like(weight)))
     solution = solve(posed(work, count, intercept, columns, only))
 
-    solved, held = solution.factor, 0 if target is None else target.value
-    factor = replace(
-        solved,
-        inverse=solved.inverse * (scales.stretch * root_or_zero(scales.narrowing))[None],
-        slopes=jnp.where(
-            scales.is_tight,
-            mean.value + (solved.slopes * scales.stretch - held) * scales.narrowing,
-            solved.slopes,
-        ),
-    )
+    factor = _with_tight_restored(solution.factor, scales, mean, target)
     if target is not None:
-        moved = total(work.xx.value * (shift.high / scales.stretch)[None])
-        if not intercept:
-            x = work.x.scaled_mean().value
-            moved += weight * x * total(x * shift.high / scales.stretch)
-        factor = replace(factor, effects=solved.effects + total(solved.inverse * moved[None]))
-    log_root = solution.log_root + total(jnp.where(solved.columns, scales.log_root, 0))
+        effects = _effects(solution.factor, work, shift.high / scales.stretch, intercept)
+        factor = replace(factor, effects=effects)
+    log_root = solution.log_root + total(jnp.where(factor.columns, scales.log_root, 0))
     status = solution.design_status
     if intercept:
         centre, level = sums.x.mean, sums.y.mean
@@ -121,7 +109,12 @@ def penalised(
 
 
 def log_level_root(penalty: Penalty, of_prior: Array, level_variance: Array) -> Array:
-    return jnp.log(jnp.where(penalty.strength[0] > 0, of_prior, level_variance)) / 2
+    """Half the log of `of_prior`, or if that is flat of `level_variance`."""
+    strength, spread = penalty.strength[0], penalty.spread[0]
+    is_tight = of_prior > 0.5
+    is_loose = (strength > 0) & ~is_tight  # in factors, since its share may underflow
+    logs = jnp.log(jnp.where(is_loose, strength, 1)) - jnp.log(jnp.where(is_loose, spread, 1))
+    return (logs + jnp.log(jnp.where(is_tight, of_prior, level_variance))) / 2
 
 
 def lacks_level(penalty: Penalty, weight: Array) -> Array:
@@ -219,6 +212,27 @@ def _with_diagonal(sums: Sums, scales: Scales, mean: Double | None) -> Sums:
     of_x, of_y = lax.stop_gradient((jnp.abs(diagonal(xx.high)), jnp.abs(yy.high)))
     x = replace(sums.x, mean=sums.x.mean.map(lambda word: word * stretch), square=of_x)
     return replace(sums, x=x, xx=xx, y=replace(sums.y, square=of_y), xy=xy, yy=yy)
+
+
+def _with_tight_restored(
+    solved: Factor, scales: Scales, mean: Double, target: Double | None
+) -> Factor:
+    """Measured from 0 again, and with the variances that were capped."""
+    step = solved.slopes * scales.stretch - (0 if target is None else target.value)
+    return replace(
+        solved,
+        inverse=solved.inverse * (scales.stretch * root_or_zero(scales.narrowing))[None],
+        slopes=jnp.where(scales.is_tight, mean.value + step * scales.narrowing, solved.slopes),
+    )
+
+
+def _effects(solved: Factor, work: Sums, shift: Array, intercept: bool) -> Array:
+    """With those of the slopes' `shift`, which was taken off the response in `work`."""
+    moved = total(work.xx.value * shift[None])
+    if not intercept:
+        x = work.x.scaled_mean().value
+        moved += work.weight.value * x * total(x * shift)
+    return solved.effects + total(solved.inverse * moved[None])
 
 
 def _as_rows(penalty: Penalty, intercept: bool) -> Sums:

@@ -33,7 +33,8 @@ _NEGATIVE = "{} must not be negative or NaN."
 _MATRIX_FAULTS = {
     "precision": (
         "precision must be a symmetric positive definite matrix, by a margin that its rounding "
-        "leaves intact. Give a singular penalty D.T @ D as root=D, and an inverse as covariance=."
+        "leaves intact. Conjugate takes a singular penalty D.T @ D as root=D, and an inverse as "
+        "covariance=."
     ),
     "covariance": (
         "covariance must be a symmetric positive definite matrix, by a margin that its rounding "
@@ -53,6 +54,7 @@ class Matrix(NamedTuple):
     rank: Float[Array, ""]
     log_root: Float[Array, ""]  # half the log of the product of its eigenvalues that are not 0
     covered: Float[Array, " k"]  # the diagonal of the projection on its range
+    basis: Float[Array, "k r"] | None  # of that range, where the projection is not diagonal
     form: str
     rounding: Float[Array, "k k"]  # of each entry as it was given; for a root, of each column
     sensitivity: Any  # of `log_root` to those entries; for a root, what they do to it
@@ -82,6 +84,12 @@ class Penalty(NamedTuple):
         free = total((self.is_in & (self.strength == 0)).astype(self.strength.dtype))
         return free - self.matrix.rank if self.matrix else free
 
+    def flat_square(self, vector: Float[Array, " k"]) -> Float[Array, ""]:
+        """The squared length of its projection on the flat directions."""
+        if self.matrix is None or self.matrix.basis is None:
+            return total(self.flat * vector**2)
+        return total(vector**2) - total(matmul(vector, self.matrix.basis) ** 2)
+
     def shares(self, weight: Array) -> tuple[Double, Array, Array]:
         """Of the data's `weight` and of the prior in the level, and its variance over `σ²`."""
         spread, strength = self.spread[0], self.strength[0]
@@ -102,6 +110,15 @@ class Penalty(NamedTuple):
         whole = jnp.where(n + finite > 0, n + finite, 1)
         own = (s / unit) ** 2
         return n + df, jnp.where(df < jnp.inf, rss / whole + own * (finite / whole), own)
+
+    def excess(self, rss: Array, n: Array, variance: Array) -> Array:
+        """By how much the squared residuals exceed the posterior's `variance`, and at least 1.
+
+        The rounding of a column moves a result in proportion to them, whatever `σ` is said to be.
+        """
+        if self.scale is None:
+            return jnp.ones_like(rss)
+        return jnp.fmax(rss / jnp.maximum(n, 1) / variance, 1)
 
     def log_scale_integral(self, root_rss: Array, n: Array, s: Array) -> Array:
         """The evidence, less the determinants. `s` is the posterior's."""
@@ -218,7 +235,7 @@ def _of_square(form: str, given: Array, counts: Array, eps: float) -> tuple[Matr
     covered = jnp.diagonal(counts).astype(given.dtype)
     errors = zero_unless(is_sound, (rounding, inverse))
     return Matrix(
-        zero_unless(counts, precision), covered.sum(), log_root, covered, form, *errors
+        zero_unless(counts, precision), covered.sum(), log_root, covered, None, form, *errors
     ), is_sound
 
 
@@ -230,6 +247,6 @@ def _of_root(root: Array, eps: float) -> tuple[Matrix, Array]:
     is_sound = error < STANDARD_ERRORS
     root = jnp.where(is_sound, root, jnp.eye(r, k, dtype=root.dtype))
     log_root = jnp.log(jnp.abs(jnp.diagonal(qr(root.T)[1]))).sum()
-    covered, *errors = zero_unless(is_sound, (total(Q**2), eps * norm(fixed.T), error))
+    Q, *errors = zero_unless(is_sound, (Q, eps * norm(fixed.T), error))
     rank = jnp.asarray(r, root.dtype)
-    return Matrix(exact_gram(root), rank, log_root, covered, "root", *errors), is_sound
+    return Matrix(exact_gram(root), rank, log_root, total(Q**2), Q, "root", *errors), is_sound

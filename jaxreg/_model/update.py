@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxreg._arithmetic.reductions import total
+from jaxreg._arithmetic.reductions import largest, total
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._jax.records import replace
-from jaxreg._least_squares.accuracy import STANDARD_ERRORS
+from jaxreg._least_squares.accuracy import STANDARD_ERRORS, rounding
 from jaxreg._least_squares.estimates import estimate, judge
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.problem import Estimates, Method, Rows, Solution
@@ -69,7 +69,7 @@ def update_wide(rows: Rows, prior: Penalising, intercept: bool, columns: Array |
     """Of more columns than rows, with no `p × p` matrix."""
     (count, log_weights), dtype = tally(rows), rows.X.dtype
     penalty = prior._penalty(rows.X.shape[1], intercept, columns, dtype)
-    found = wide(rows, penalty, intercept)
+    found = wide(rows, count.value, penalty, intercept)
     moments = Moments(count, log_weights, found.sums, rows, dtype.name, None, None)
     outcome = _under_penalty(found, count.value, penalty, intercept, columns)
     return _posterior(outcome, moments, prior, intercept)
@@ -114,6 +114,9 @@ def _under_penalty(
     # A wide fit bounds its variances itself, since they cost as much as all the rest.
     is_precise &= (jnp.abs(coef) + (0 if isinstance(factor, WideFactor) else se) < jnp.inf).all()
     is_precise &= penalty.rounding_error(coef, se, s) < STANDARD_ERRORS
+    if penalty.scale and not isinstance(factor, WideFactor):
+        blur = largest(rounding(sums.x, sums, intercept) * factor.variances()[1])
+        is_precise &= blur * penalty.excess(rss, n, variance) < STANDARD_ERRORS**2
     status = jnp.where((status == Status.OK) & ~is_precise, jnp.int8(Status.IMPRECISE), status)
     status = _unless_faulty(status, penalty.faults)
 

@@ -8,7 +8,7 @@ small ridge regression on the rows whitened by the rest.
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ from jaxreg._model.penalised import Penalised, lacks_level, log_level_root
 from jaxreg._model.penalty import Penalty
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Bool, Float, Int
 
 
 @record
@@ -61,76 +61,73 @@ def most_flat(n: int) -> int:
     return min(n, max(32, n // 4))
 
 
-def wide(rows: Rows, penalty: Penalty, intercept: bool) -> Penalised:
-    n, slopes = len(rows.X), slice(int(intercept), None)
-    is_in = penalty.is_in[slopes]
+class Split(NamedTuple):
+    """The slopes in two sets: `q` places for the loosest, and the rest, to be integrated out."""
+
+    at: Int[Array, " q"]
+    is_loose: Bool[Array, " q"]  # whether the place is used
+    precision: Float[Array, " q"]
+    variances: Float[Array, " p"]  # 0 for the loose ones
+    lacks_room: Bool[Array, ""]  # for a flat slope
+    is_lost: Bool[Array, " p"]  # too vague for the rest, and without a place
+
+    def loose_columns(self, X: Float[Array, "n p"]) -> Float[Array, "n q"]:
+        return jnp.where(self.is_loose[None], X[:, self.at], 0)
+
+    def only_if(self, is_regular: Array) -> Split:
+        """Otherwise no slope at all: beside stand-ins, they could overflow a shared gradient."""
+        variances = zero_unless(is_regular, self.variances)
+        return self._replace(is_loose=self.is_loose & is_regular, variances=variances)
+
+
+class Whitened(NamedTuple):
+    """The ridge regression on the loose columns."""
+
+    whitener: Float[Array, "n n"]
+    loose: Float[Array, "n q"]
+    inverse: Float[Array, "q q"]
+    is_regular: Bool[Array, ""]
+
+    def solved(self, right: Array) -> Array:
+        return matmul(self.inverse.T, matmul(self.inverse, right))
+
+
+def wide(rows: Rows, count: Array, penalty: Penalty, intercept: bool) -> Penalised:
+    slopes = slice(int(intercept), None)
+    is_in, level_mean = penalty.is_in[slopes], penalty.mean[:1]
     X, y, roots, flags = _finite(rows, is_in)
     weight = total(roots**2)
     of_data, of_prior, level_variance = penalty.shares(weight)
+
+    # The intercept is turned out of the rows, and the prior's mean is taken off the response.
     turn = functools.partial(_turned, roots=roots, of_prior=of_prior if intercept else None)
-    x, X, centred_X = turn(X, digits=rows.x_digits)
-    _, response, centred_y = own = turn(y[:, None], digits=rows.y_digits, mean=penalty.mean[:1])
+    x_mean, X, centred_X = turn(X, digits=rows.x_digits)
+    y_mean, response, centred_y = turn(y[:, None], digits=rows.y_digits, mean=level_mean)
     mean = jnp.where(penalty.strength > 0, penalty.mean.value, 0)[slopes]
     fitted = jnp.zeros_like(y) if penalty.has_flat_intercept else matmul(X, mean)
     size = largest(jnp.abs(response[:, 0]) + jnp.abs(fitted))
     unit = unit_for(size + penalty.scale[1] if penalty.scale else size)
     per_y = reciprocal(unit)
-    sums = _sums(rows, weight, (x, own[0]), centred_X, centred_y[:, 0] * per_y, unit, flags)
-    sums = replace(sums, is_absent=~is_in)
-    response, fitted = response[:, 0] * per_y, fitted * per_y
+    centred_y, fitted = centred_y[:, 0] * per_y, fitted * per_y
+    sums = _sums(rows, weight, (x_mean, y_mean), centred_X, centred_y, unit, flags)
+    # Taking off that mean rounds as the response's own values were rounded.
+    magnitude = sums.y.magnitude + lax.stop_gradient(total(fitted**2))
+    sums = replace(sums, y=replace(sums.y, magnitude=magnitude), is_absent=~is_in)
 
     squares = lax.stop_gradient(total(X**2, 0))
-    at, is_loose, precision, variances, fits = _apart(penalty, slopes, squares, n)
-    whitener, _ = inverse_root(X, variances, jnp.ones(n, X.dtype))
-    columns = jnp.where(is_loose[None], X[:, at], 0)
-    loose = matmul(whitener, columns)
-    inverse, is_regular = inverse_root(loose.T, jnp.ones(n, X.dtype), precision)
+    split = _split(penalty, slopes, squares, len(X))
+    ridge = _whitened(X, split)
+    split = split.only_if(ridge.is_regular)
+    target = response[:, 0] * per_y - fitted
+    moved, residuals, rss = _solve(X, target, split, ridge)
+    remainder, log_root = _integrated(X, split, ridge)
+    root, slope_variances = _root(X, split, ridge.whitener)
 
-    def solved(right: Array) -> Array:
-        return matmul(inverse.T, matmul(inverse, right))
-
-    # The second round fits what the first one's rounding left of the response.
-    target, steps, pulls = response - fitted, jnp.zeros_like(precision), jnp.zeros_like(mean)
-    residuals = left = jnp.zeros_like(target)
-    for is_first in (True, False):
-        moved = (variances * pulls).at[at].add(steps)
-        missed = matmul(
-            whitener, target if is_first else target - total(X * moved[None]) - residuals
-        )
-        step = solved(matmul(left + missed, loose) - precision * steps)
-        missed -= matmul(loose, step)
-        more = matmul(missed, whitener)
-        steps, left, residuals = steps + step, left + missed, residuals + more
-        later = matmul(more, X)
-        pulls += later
-    coef = mean * per_y + moved + (variances * later).at[at].add(step)
-
-    # `remainder' remainder` is the inverse of the errors' covariance with every slope out.
-    gains = solved(matmul(loose.T, whitener))
-    remainder = jnp.concatenate(
-        [whitener - matmul(loose, gains), root_or_zero(precision)[:, None] * gains]
-    )
-    design = X, columns, variances, precision
-    rss = total(left**2) + total(precision * steps**2)
-    rss = by_envelope(
-        rss, _rss_near, (residuals, pulls, steps, variances * pulls), (*design, target)
-    )
-    log_root = total(jnp.log(jnp.diagonal(whitener))) + total(jnp.log(jnp.diagonal(inverse)))
-    log_root = by_envelope(
-        log_root, _log_root_near, (remainder, gains, total(inverse**2, 0)), design
-    )
-
-    root, slope_variances = _root(
-        matmul(whitener, X), variances, whitener, at, is_loose, loose, inverse
-    )
+    coef = mean * per_y + moved
+    stiffness = lax.stop_gradient(jnp.sqrt(penalty.strength / penalty.spread)[slopes])
     reflection = turn(jnp.diag(1 / jnp.where(roots > 0, roots, jnp.inf)))[1]
-    centre, level = zero_unless(
-        intercept,
-        (x * of_data[None], (penalty.mean[:1] + (own[0] - penalty.mean[:1]) * of_data[None])[0]),
-    )
-    pull = jnp.where(
-        coef == 0, 0, coef * lax.stop_gradient(jnp.sqrt(penalty.strength / penalty.spread)[slopes])
-    )
+    level = (level_mean + (y_mean - level_mean) * of_data[None])[0]
+    centre, level = zero_unless(intercept, (x_mean * of_data[None], level))
     factor = unchecked(
         WideFactor,
         inverse=root,
@@ -141,35 +138,104 @@ def wide(rows: Rows, penalty: Penalty, intercept: bool) -> Penalised:
         level=level,
         slopes=coef,
         intercept=(level.map(lambda word: word * per_y) - total(centre * coef)).value,
-        effects=jnp.concatenate([matmul(X, coef), pull]),
+        effects=jnp.concatenate([matmul(X, coef), jnp.where(coef == 0, 0, coef * stiffness)]),
         rss=rss,
         slope_variances=slope_variances,
         slack=total(matmul(remainder, reflection) ** 2, 0),
         residuals=matmul(residuals, reflection),
-        response=centred_y[:, 0] * per_y,
+        response=centred_y,
     )
 
-    # No variance is larger than these, which are at hand where the true ones are not asked for.
-    bounds = lax.stop_gradient(variances.at[at].add(jnp.where(is_loose, total(inverse**2, 0), 0)))
-    eps = jnp.finfo(X.dtype).eps
-    floor = accuracy.noise(sums.x, sums, intercept) + (accuracy.SUM_NOISE * eps) ** 2 * squares
-    blur = (accuracy.rounding(sums.x, sums, intercept) + eps**2 * squares) * bounds
-    is_sound = is_regular & (matmul(inverse**2, jnp.where(is_loose, floor[at], 0)) < 1).all()
-    is_sharp = jnp.maximum(largest(blur), total(blur) / n) < accuracy.BLUR**2
+    variance = penalty.variance(rss, count - penalty.n_flat, unit)[1]
+    excess = penalty.excess(rss, count - penalty.n_flat, variance)
+    is_sound, is_sharp = _verdicts(sums, squares, split, ridge, intercept, excess)
+    is_sharp &= _is_solved(X, target - residuals, moved, squares, remainder, variance)
     faults = {
         Status.NON_FINITE: ~sums.x_is_finite,
         Status.TOO_FEW_ROWS: intercept and lacks_level(penalty, weight),
-        Status.RANK_DEFICIENT: ~(fits & is_sound) & (precision == 0).any(),
-        Status.IMPRECISE: ~(is_sound & is_sharp),
+        Status.RANK_DEFICIENT: split.lacks_room | ~is_sound & (split.precision == 0).any(),
+        Status.IMPRECISE: ~(is_sound & is_sharp) | split.is_lost.any(),
     }
-    log_root += total(jnp.log(jnp.where(precision > 0, precision, 1))) / 2
     if intercept:
         log_root += log_level_root(penalty, of_prior, level_variance)
-    # Taking off the prior's mean rounds as the response's own values were rounded.
-    y_columns = replace(sums.y, magnitude=sums.y.magnitude + lax.stop_gradient(total(fitted**2)))
-    return Penalised(
-        replace(sums, y=y_columns), factor, first_fault(faults), log_root, jnp.array(True)
+    return Penalised(sums, factor, first_fault(faults), log_root, jnp.array(True))
+
+
+def _whitened(X: Array, split: Split) -> Whitened:
+    ones = jnp.ones(len(X), X.dtype)
+    whitener, is_whitened = inverse_root(X, split.variances, ones)
+    loose = matmul(whitener, split.loose_columns(X))
+    inverse, is_regular = inverse_root(loose.T, ones, split.precision)
+    is_regular &= is_whitened
+    return Whitened(whitener, zero_unless(is_regular, loose), inverse, is_regular)
+
+
+def _solve(X: Array, y: Array, split: Split, ridge: Whitened) -> tuple[Array, Array, Array]:
+    """The slopes under a prior mean of 0, the residuals, and the penalised RSS."""
+    (at, _, precision, variances), (whitener, loose) = split[:4], ridge[:2]
+    steps, pulls = jnp.zeros_like(precision), jnp.zeros_like(variances)
+    residuals = left = jnp.zeros_like(y)
+    # The second round fits what the first one's rounding left of the response.
+    for is_first in (True, False):
+        moved = (variances * pulls).at[at].add(steps)
+        missed = matmul(whitener, y if is_first else y - total(X * moved[None]) - residuals)
+        step = ridge.solved(matmul(left + missed, loose) - precision * steps)
+        missed -= matmul(loose, step)
+        more = matmul(missed, whitener)
+        steps, left, residuals = steps + step, left + missed, residuals + more
+        later = matmul(more, X)
+        pulls += later
+    rss = by_envelope(
+        total(left**2) + total(precision * steps**2),
+        _rss_near,
+        (residuals, pulls, steps, variances * pulls),
+        (X, split.loose_columns(X), variances, precision, y),
     )
+    return moved + (variances * later).at[at].add(step), residuals, rss
+
+
+def _integrated(X: Array, split: Split, ridge: Whitened) -> tuple[Array, Array]:
+    """With every slope out: a root of the errors' precision, and the evidence's determinants."""
+    precision, (whitener, loose, inverse, _) = split.precision, ridge
+    gains = ridge.solved(matmul(loose.T, whitener))
+    remainder = jnp.concatenate(
+        [whitener - matmul(loose, gains), root_or_zero(precision)[:, None] * gains]
+    )
+    log_root = by_envelope(
+        total(jnp.log(jnp.diagonal(whitener))) + total(jnp.log(jnp.diagonal(inverse))),
+        _log_root_near,
+        (remainder, gains, total(inverse**2, 0)),
+        (X, split.loose_columns(X), split.variances, precision),
+    )
+    return remainder, log_root + total(jnp.log(jnp.where(precision > 0, precision, 1))) / 2
+
+
+def _verdicts(
+    sums: Sums, squares: Array, split: Split, ridge: Whitened, intercept: bool, excess: Array
+) -> tuple[Array, Array]:
+    """Whether the loose columns are independent, and whether rounding leaves the answer sharp."""
+    (at, is_loose), weights, eps = split[:2], ridge.inverse**2, jnp.finfo(squares.dtype).eps
+    floor = accuracy.noise(sums.x, sums, intercept) + (accuracy.SUM_NOISE * eps) ** 2 * squares
+    is_sound = ridge.is_regular & (matmul(weights, jnp.where(is_loose, floor[at], 0)) < 1).all()
+    # No variance is larger than these, which are at hand where the true ones are not asked for.
+    bounds = split.variances.at[at].add(jnp.where(is_loose, total(weights, 0), 0))
+    blur = (accuracy.rounding(sums.x, sums, intercept) + eps**2 * squares) * bounds
+    worst = jnp.maximum(largest(blur), total(blur) / len(ridge.loose))
+    return is_sound, worst * excess < accuracy.BLUR**2
+
+
+def _is_solved(
+    X: Array, fitted: Array, slopes: Array, squares: Array, remainder: Array, variance: Array
+) -> Array:
+    """Whether the slopes give the fitted values, to a share of `s` in each direction they fit.
+
+    Under a very vague prior they may not, though the RSS is right: its variances multiply the
+    residuals' rounding.
+    """
+    missed = total((fitted - total(X * slopes[None])) ** 2)
+    own = jnp.finfo(X.dtype).eps ** 2 * (total(fitted**2) + total(squares * slopes**2))
+    directions = jnp.maximum(len(X) - total(total(remainder**2)), 1)
+    return missed <= own + accuracy.BLUR**2 * variance * directions
 
 
 def _rss_near(
@@ -196,7 +262,7 @@ def _finite(rows: Rows, is_in: Array) -> tuple[Array, Array, Array, dict[str, Ar
     counts = weights != 0
     of_x = (largest_magnitude(X, 1) + jnp.abs(weights) < jnp.inf) | ~counts
     flags = {
-        "x_is_finite": of_x.all(),
+        "x_is_finite": of_x.all() & (total(weights) < jnp.inf),
         "y_is_finite": (of_x & (jnp.isfinite(y) | ~counts)).all(),
         "has_negative_weight": (weights < 0).any(),
     }
@@ -261,50 +327,42 @@ def _sums(
     return replace(sums, rss_error=jnp.zeros_like(weight), **flags)
 
 
-def _apart(penalty: Penalty, slopes: slice, squares: Array, n: int) -> tuple[Array, ...]:
-    """Places for the loosest slopes, which of those are used, and their precisions.
-
-    Then the variances of the rest, and whether every flat slope found a place.
-    """
-    spread, strength, is_in = (
-        penalty.spread[slopes],
-        penalty.strength[slopes],
-        penalty.is_in[slopes],
-    )
+def _split(penalty: Penalty, slopes: slice, squares: Array, n: int) -> Split:
+    spread, strength = penalty.spread[slopes], penalty.strength[slopes]
+    is_in = penalty.is_in[slopes]
     is_flat = is_in & (strength == 0)
-    variances = jnp.where(is_in, spread / jnp.where(strength > 0, strength, 1), 0)
-    looseness = jnp.where(is_flat, jnp.inf, lax.stop_gradient(variances) * squares)
+    looseness = lax.stop_gradient(jnp.where(is_in, spread / strength * squares, 0))
+    looseness = jnp.where(is_flat | jnp.isnan(looseness), jnp.inf, looseness)
     top, at = lax.top_k(looseness.astype(np.float32), most_flat(n))
     is_loose = top > 1
     precision = jnp.where(is_loose, strength[at] / jnp.where(is_loose, spread[at], 1), 1)
-    variances = jnp.where(jnp.zeros_like(is_in).at[at].set(is_loose) | is_flat, 0, variances)
-    return at, is_loose, precision, variances, is_flat.sum() <= len(at)
+    is_left = is_in & ~jnp.zeros_like(is_in).at[at].set(is_loose)
+    # A variance beyond this swamps the errors' own, and could overflow a failed fit's gradient.
+    is_tight = is_left & (looseness < jnp.finfo(squares.dtype).eps ** -2)
+    variances = jnp.where(is_tight, spread / jnp.where(is_tight, strength, 1), 0)
+    return Split(at, is_loose, precision, variances, (is_left & is_flat).any(), is_left & ~is_tight)
 
 
-def _root(
-    Q: Array,
-    variances: Array,
-    whitener: Array,
-    at: Array,
-    is_loose: Array,
-    loose: Array,
-    inverse: Array,
-) -> tuple[LowRank, Array]:
-    """An `inverse` for the factor, and the diagonal of `V`. `Q` is the whitened design.
+def _root(X: Array, split: Split, whitener: Array) -> tuple[LowRank, Array]:
+    """An `inverse` for the factor, and the diagonal of `V`.
 
-    With `Z = Q √v`, the slopes that were integrated out have the root `I - Z'(I + whitener)⁻¹Z`
-    in units of `√v`, given the loose ones. This is Andrews' form of the square-root filter.
+    With `Q` the whitened design and `Z = Q √v`, the slopes that were integrated out have the root
+    `I - Z'(I + whitener)⁻¹Z` in units of `√v`, given the loose ones. This is Andrews' form of the
+    square-root filter.
     """
-    # That needs the rows of `[Z whitener]` orthonormal to rounding, which takes a second round.
-    (n, p), both = Q.shape, jnp.concatenate([Q, whitener], axis=1)
-    given = both, jnp.pad(variances, (0, n), constant_values=1), jnp.zeros(n, Q.dtype)
-    mended = inverse_root(*lax.stop_gradient(given))[0]
-    Q, whitener, loose = (matmul(mended, part) for part in (Q, whitener, loose))
+    # Under a vague prior that cancels, so the rows of `[Q whitener]` must span those of `[X I]` to
+    # rounding, which takes a solve and not a product, and be orthonormal, which takes two rounds.
+    (n, p), (at, is_loose, precision, variances) = X.shape, split[:4]
+    solve = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True)
+    identity = identity_like(whitener)
+    both = solve(solve(whitener, identity), jnp.concatenate([X, identity], axis=1))
+    given = both, jnp.pad(variances, (0, n), constant_values=1), jnp.zeros(n, X.dtype)
+    Q, whitener = jnp.split(matmul(inverse_root(*lax.stop_gradient(given))[0], both), [p], axis=1)
+    loose = split.loose_columns(Q)
+    inverse = inverse_root(loose.T, jnp.ones(n, X.dtype), precision)[0]
     sd, gains = root_or_zero(variances), Q * variances[None]
     places = jax.nn.one_hot(at, p, dtype=Q.dtype) * is_loose[:, None].astype(Q.dtype)
-    shrink = lax.linalg.triangular_solve(
-        identity_like(whitener) + whitener, Q * sd[None], left_side=True, lower=True
-    )
+    shrink = solve(identity + whitener, Q * sd[None])
     of_loose = matmul(inverse, places - matmul(loose.T, gains))
     root = LowRank(sd, jnp.concatenate([-shrink, places]).T, jnp.concatenate([gains, of_loose]))
     leverage = total(Q * gains, 0)
@@ -330,7 +388,8 @@ def inverse_root(M: Array, weights: Array, diagonal: Array) -> tuple[Array, Arra
     identity = identity_like(gram)
 
     def inverted(lower: Array) -> Array:
-        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+        # Row by row, which keeps `L⁻¹ L` near the identity. By columns, only `L L⁻¹` would be.
+        return lax.linalg.triangular_solve(lower, identity, left_side=False, lower=True)
 
     def by_reflections() -> Array:
         R = jnp.linalg.qr(jnp.concatenate([Z.T, jnp.diag(jnp.sqrt(diagonal))]), mode="r")
@@ -341,7 +400,9 @@ def inverse_root(M: Array, weights: Array, diagonal: Array) -> tuple[Array, Arra
     holds = accuracy.design_holds(loss, accuracy.sum_error(len(weights), M.dtype))
     holds &= accuracy.in_range(jnp.diagonal(gram)).all()
     found = lax.cond(anywhere(~holds), by_reflections, lambda: quick)
-    is_regular = (largest(jnp.abs(found).ravel()) < jnp.inf) & (jnp.diagonal(found) > 0).all()
+    scaled = jnp.abs(found) * jnp.sqrt(jnp.diagonal(gram))[None]
+    is_regular = largest(scaled.ravel()) < 1 / jnp.finfo(M.dtype).eps
+    is_regular &= (jnp.diagonal(found) > 0).all()
     return jnp.where(is_regular, found, identity), is_regular
 
 

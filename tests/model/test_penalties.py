@@ -199,8 +199,107 @@ def test_a_last_layer_with_dead_units_in_float32(float32):
     assert_allclose(post.log_marginal, dense_evidence(features, y, 100.0), atol=1e-3)
     with pytest.raises(jaxreg.FitError, match="too vague"):
         jaxreg.fit(features, y, prior=Ridge(1e-12))
-    with pytest.raises(jaxreg.FitError, match="flat"):
+    with pytest.raises(jaxreg.FitError, match="flat in 38 directions"):
         jaxreg.fit(features, y, prior=Ridge(np.arange(110) % 3))
+    with pytest.raises(jaxreg.FitError, match="flat on columns 0 and 1 of X"):
+        jaxreg.fit(features, y, prior=Ridge(np.arange(110) // 2))
+
+
+def smooth_features(seed):
+    """Bumps, which 40 rows can hardly tell apart, and a response that they nearly fit."""
+    at, rng = np.linspace(0, 1, 40), np.random.default_rng(seed)
+    bumps = np.exp(-(np.subtract.outer(at, np.linspace(0, 1, 120)) ** 2) / rng.uniform(0.01, 0.3))
+    return bumps * 10 ** rng.uniform(0, 2, 120), np.sin(6 * at) + 0.01 * rng.normal(size=40)
+
+
+def by_qr(X, y, precision):
+    """A ridge's coefficients, `s` and root of `V`, in float64."""
+    Q, R = np.linalg.qr(np.r_[design(X), precision**0.5 * np.eye(X.shape[1] + 1)[1:]])
+    coef = np.linalg.solve(R, y @ Q[: len(y)])
+    rss = np.sum((y - design(X) @ coef) ** 2) + precision * coef[1:] @ coef[1:]
+    return coef, (rss / (len(y) - 1)) ** 0.5, np.linalg.inv(R)
+
+
+@pytest.mark.slow
+def test_smooth_wide_features_under_a_vague_prior_are_right_or_refused(float32):
+    for seed in range(10):
+        X, y = smooth_features(seed)
+        for precision in 10.0 ** np.arange(-2, -7.5, -0.5):
+            try:
+                post = jaxreg.fit(X, y, prior=Ridge(precision))
+            except jaxreg.FitError:
+                assert precision < 1e-3
+                continue
+            coef, s, root = by_qr(X, y, precision)
+            line = jaxreg.predict_mean(post, X)
+            for loc, scale, rows in (
+                (post.coef, post.se, np.eye(121)),
+                (line.loc, line.scale, design(X)),
+            ):
+                want = s * np.linalg.norm(rows @ root, axis=1)
+                assert_allclose(scale, want, rtol=0.05)
+                assert_allclose((loc - rows @ coef) / want, 0, atol=0.05)
+
+
+@pytest.mark.slow
+def test_a_wide_member_that_overflows_leaves_the_gradient_alone(float32):
+    def evidence(scale, precision, weight):
+        prior, weights = Ridge(scale * precision), jnp.full(12, scale * weight)
+        post = jaxreg.fit(np.tile(WIDE[:, :1], 110), y, weights=weights, prior=prior)
+        return post.log_marginal + post.coef[1]
+
+    @jax.jit
+    @jax.grad
+    def gradient(scale, precisions, weights):
+        return jax.vmap(evidence, (None, 0, 0))(scale, precisions, weights)[0]
+
+    # Neither changes when the weights and the precisions are scaled alike.
+    for precision, weight in [
+        (1.0, 1e38),
+        (1e-2, 1e12),
+        *((10.0**-power, 1.0) for power in range(8, 38)),
+    ]:
+        assert_allclose(
+            gradient(1.0, np.array([1, precision]), np.array([1, weight])), 0, atol=1e-4
+        )
+
+
+@pytest.mark.slow
+def test_residuals_far_beyond_a_known_sigma_magnify_rounding(float32):
+    close = np.c_[X[:, :2], X[:, 1] + 1e-4 * X[:, 2]]
+    A, roots = design(close), WEIGHTS**0.5
+    residuals = y - A @ np.linalg.lstsq(A * roots[:, None], y * roots)[0]
+
+    def fit(s):
+        prior = Conjugate(mean=MEAN, precision=np.zeros(4), df=np.inf, s=s)
+        return jaxreg.fit(close, residuals, weights=WEIGHTS, prior=prior)
+
+    assert fit(1.0).ok
+    with pytest.raises(jaxreg.FitError, match="float32"):
+        fit(3e-3)
+
+
+@pytest.mark.slow
+def test_the_evidence_holds_where_the_priors_share_of_the_intercept_underflows(float32):
+    def evidence(precision):
+        prior = Conjugate(mean=MEAN, precision=np.r_[precision, 1, 1, 1], df=3.0, s=1.0)
+        return jaxreg.fit(X, y, weights=1e4 * WEIGHTS, prior=prior).log_marginal
+
+    assert_allclose(evidence(1e-35) - evidence(1e-15), np.log(1e-10), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_roots_that_leave_other_combinations_flat_have_no_bayes_factor():
+    def fit(*row):
+        prior = Conjugate(mean=MEAN, root=np.r_[np.eye(4)[::3], [[0, *row]]], df=0.0, s=1.0)
+        return jaxreg.fit(X, y, weights=WEIGHTS, prior=prior)
+
+    difference = fit(1, -1, 0)
+    assert np.isfinite(jaxreg.log_bayes_factor(difference, fit(3, -3, 0)))
+    with pytest.raises(ValueError, match="same columns"):
+        jaxreg.log_bayes_factor(difference, fit(1, 1, 0))
+    with pytest.raises(jaxreg.FitError, match=r"Weaken its strongest directions\.$"):
+        fit(1e20, -1e20, 0)
 
 
 def test_concrete_rows_are_summed_outside_the_program():
