@@ -13,7 +13,7 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 
-from jaxreg._inference.evidence import evidence_error
+from jaxreg._inference.evidence import evidence_error, misfit
 from jaxreg._inputs.arrays import USE_FLOAT64, known
 from jaxreg._inputs.data import Data, as_given
 from jaxreg._inputs.options import as_flag
@@ -82,7 +82,8 @@ def collapsed(
     density = post.log_marginal
     if data.digits:
         # Noise would freeze a sampler without a sign. No density at least counts as a divergence.
-        is_noisy = post.ok & (evidence_error(post) > MOST_NOISE)
+        # But where a known σ is far too small, as at a sampler's start, the slope dwarfs the noise.
+        is_noisy = post.ok & (evidence_error(post) > MOST_NOISE * misfit(post))
         is_coarse = is_noisy | (post.status == Status.IMPRECISE)
         if not is_traced(is_coarse) and is_coarse.all():
             raise _too_coarse("the log density of these data")
@@ -138,7 +139,6 @@ def at_each_draw(
 ) -> dict[str, T]:
     """`function` of each site's block, and of that draw's entry in what is `beside` the samples."""
     samples = jax.tree.map(jnp.asarray, dict(samples))
-    constants: dict[str, Any] = {}
 
     def value_of(draw: Callable[[str], Any], site: dict[str, Any]) -> Any:
         name, is_latent = site["name"], site["type"] == "sample" and not site["is_observed"]
@@ -149,17 +149,17 @@ def at_each_draw(
                 )
             start = site["args"][0]
             if callable(start) or _shapes(samples[name]) == _shapes(start):
-                return constants.setdefault(name, samples[name])
+                return samples[name]
             return draw(name)
-        is_scanned = is_latent and "_scan_current_index" in site["infer"]
-        if is_latent and (
-            name not in samples or samples[name].shape[1 + is_scanned :] != site["fn"].shape()
-        ):
+        if not is_latent:
+            return None
+        leading, shape = 1 + ("_scan_current_index" in site["infer"]), np.shape(samples.get(name))
+        if len(shape) < leading or shape[leading:] != site["fn"].shape():
             raise ValueError(
                 f"samples[{name!r}] must hold the draws of that site, along one leading axis. Pass "
                 "mcmc.get_samples(), not grouped by chain, or a guide's sample_posterior()."
             )
-        return draw(name) if is_latent else None
+        return draw(name)
 
     def blocks(draw: Callable[[str], Any]) -> dict[str, Block]:
         substituted = handlers.substitute(model, substitute_fn=functools.partial(value_of, draw))
@@ -172,9 +172,12 @@ def at_each_draw(
     def of_draw(both: tuple[dict[str, Any], Any]) -> dict[str, T]:
         return {name: function(block, both[1]) for name, block in blocks(both[0].get).items()}
 
-    # Only a run of the model tells its parameters from its draws.
-    jax.eval_shape(lambda: blocks(lambda name: jax.tree.map(lambda a: a[0], samples[name])) and 0)
-    drawn = {name: value for name, value in samples.items() if name not in constants}
+    def first_draw(name: str) -> Any:
+        return jax.tree.map(lambda leaf: leaf[0], drawn.setdefault(name, samples[name]))
+
+    # Only a run of the model tells its draws from its own parameters, and from a guide's.
+    drawn: dict[str, Any] = {}
+    jax.eval_shape(lambda: blocks(first_draw) and 0)
     return jax.lax.map(of_draw, (drawn, beside), batch_size=50) if drawn else of_draw(({}, beside))
 
 

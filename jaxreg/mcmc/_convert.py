@@ -15,6 +15,7 @@ from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import Normal, StudentT
 from jaxreg._inference.predictive import Prediction
+from jaxreg._inputs.arrays import known, require
 from jaxreg._jax.records import is_traced
 
 
@@ -51,6 +52,11 @@ def to_numpyro(distribution: Any) -> dist.Distribution:
             return dist.TransformedDistribution(dist.Beta(df1 / 2, df2 / 2), steps)
         case MultivariateT(df=df, loc=loc, factor=factor):
             root, regular = triangular_root(factor)
+            require(
+                regular.ndim > 0 or known(regular | ~jnp.isfinite(factor).all()),
+                "NumPyro has no singular multivariate distribution. Convert jaxreg.contrast(post, "
+                "L), for independent rows L that leave out what is fixed or not in the model.",
+            )
             lower = root.mT * jnp.sign(jnp.diagonal(root, axis1=-2, axis2=-1))[..., None, :]
             lower = jnp.where(regular[..., None, None], lower, jnp.nan)
             if _is_infinite(df):
@@ -77,6 +83,10 @@ class _JointlyDrawn(dist.StudentT):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
         return self.prediction.sample(key, sample_shape)
+
+    @property
+    def variance(self) -> Any:
+        return self.prediction.variance
 
     def log_prob(self, value: Any) -> Any:
         return self.prediction._alone().log_prob(value)

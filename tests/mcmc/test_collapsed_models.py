@@ -51,6 +51,14 @@ def test_arviz_gets_each_rows_density_given_the_others():
     assert 2 not in data["log_likelihood"]["y_row"]
 
 
+@pytest.mark.slow
+def test_a_sampler_can_start_from_a_sigma_that_is_far_too_small(float32):
+    prior = jaxreg.Conjugate(precision=0.01, df=np.inf, s=1.0)
+    density = log_density(lambda: mcmc.collapsed("y", X, 1e4 * y, prior=prior), (), {}, {})[0]
+    want = stats.multivariate_normal(cov=np.eye(16) + 100 * design(X) @ design(X).T)
+    assert_allclose(density, want.logpdf(1e4 * y), rtol=1e-3)
+
+
 def test_a_block_without_its_response_says_how_to_predict():
     with pytest.raises(TypeError, match=r"jaxreg\.predict"):
         numpyro.handlers.seed(ridge, 0)(None)
@@ -84,5 +92,8 @@ def test_a_parameter_must_be_given_and_is_shared_by_the_draws():
     want, draws = exact_penalised(X, y, 4 * np.eye(3)[1:]).coef, {"power": np.array([1.0, 2])}
     with pytest.raises(ValueError, match=r"svi_result\.params"):
         mcmc.collapsed_posteriors(model, draws)
-    assert_allclose(mcmc.collapsed_posteriors(model, draws | {"precision": 4.0})["y"].coef[1], want)
+    fitted = {"precision": 4.0, "power_auto_loc": 0.0}  # with a guide's own
+    assert_allclose(mcmc.collapsed_posteriors(model, draws | fitted)["y"].coef[1], want)
+    with pytest.raises(ValueError, match="one leading axis"):
+        mcmc.collapsed_posteriors(model, {"power": 1.0} | fitted)
     assert_allclose(mcmc.collapsed_posteriors(model, {"precision": 4.0}, 2)["y"].coef, want)

@@ -15,6 +15,15 @@ X, y = regression(n=16, p=2)
 
 
 @pytest.mark.slow
+def test_a_known_sigma_and_a_fixed_coefficient_convert_or_say_why_not():
+    post = jaxreg.fit(X, y, prior=jaxreg.Conjugate(precision=[0, np.inf, 1], df=np.inf, s=2))
+    law = jaxreg.predict(post, X)
+    assert_allclose(mcmc.to_numpyro(law).variance, law.scale**2)
+    with pytest.raises(ValueError, match="leave out what is fixed"):
+        mcmc.to_numpyro(post.beta)
+
+
+@pytest.mark.slow
 def test_numpyros_distributions_have_the_same_density():
     posts = jaxreg.fit(X, np.c_[y, -y, y**2])
     for ours in (
