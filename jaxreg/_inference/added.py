@@ -137,10 +137,8 @@ def _regressed(
     """Each candidate on the fit's columns, and then on the residuals if they are given."""
     X, columns, (of_X, of_z) = data.X, mask_of_columns(post), data.digits or (None, None)
     if residuals is not None:
-        X, columns = (
-            jnp.column_stack([X, residuals]),
-            None if columns is None else jnp.append(columns, True),
-        )
+        X = jnp.column_stack([X, residuals])
+        columns = None if columns is None else jnp.append(columns, True)
         of_X = of_X and of_X._replace(
             origin=of_X.origin.map(lambda word: jnp.pad(word, (0, 1))),
             eps=jnp.append(of_X.eps, jnp.finfo(X.dtype).eps),
@@ -150,7 +148,11 @@ def _regressed(
         rows = Rows(X, z, weights, of_X, jax.tree.map(lambda leaf: leaf[None], of_z), True)
         return reduce_rows(rows, post.intercept, columns)[1]
 
-    return jax.vmap(of_one, (1, 0))(data.y, of_z)
+    found = jax.vmap(of_one, (1, 0))(data.y, of_z)
+    # As a response, a constant is `IMPRECISE` in float32. As a column, the intercept spans it.
+    is_constant = (found.status == Status.IMPRECISE) & (found.sums.y.square[:, 0] == 0)
+    status = jnp.where(is_constant & post.intercept, jnp.int8(Status.RANK_DEFICIENT), found.status)
+    return replace(found, status=status)
 
 
 def _one_response(
@@ -179,10 +181,8 @@ def _many_responses(
     """One matmul for all the pairs. A response for which that loses digits goes by itself."""
     first, dtype = jax.tree.map(lambda leaf: leaf[0], post), residuals.dtype
     found = _regressed(first, data, weights, None)
-    ok, factor = (
-        found.status == Status.OK,
-        jax.vmap(lambda f, s: f.in_data_units(s))(found.factor, found.sums),
-    )
+    ok = found.status == Status.OK
+    factor = jax.vmap(lambda f, s: f.in_data_units(s))(found.factor, found.sums)
     of_X, of_z = data.digits or (None, None)
     centre = factor.centre[0] - of_X.origin if of_X else factor.centre[0]
     level = factor.level - of_z.origin if of_z else factor.level
@@ -190,9 +190,8 @@ def _many_responses(
     unit = jnp.where(post.ok[:, None], residuals, 0) / length[:, None]
     unit = unit if weights is None else unit * weights[None]
     size = jnp.where(ok, found.estimates.s, 1) * jnp.sqrt(df_of(first))
-    along = matmul(unit, centred(level, data.y)) - matmul(
-        matmul(unit, centred(centre, data.X)), factor.slopes.T
-    )
+    along = matmul(unit, centred(level, data.y))
+    along -= matmul(matmul(unit, centred(centre, data.X)), factor.slopes.T)
     cosine = jnp.where(ok[None], along / size[None], 0)
     share = 1 - cosine**2
     loss = jax.vmap(lambda f, s: f.cancelled(*accuracy.model_squares(s, post.intercept)) / f.rss)(

@@ -125,15 +125,17 @@ def f_test(
     if not robust:
         return _f_test(post, rows, eps, independent, target)
     test = _robust_test(robust, _contrast(post, rows, eps, independent)[0], target)
-    if (
-        not is_traced(test)
-        and not test.df1.ndim
-        and test.df1 > test.df2
-        and robust.kind == "clusters"
-    ):
+    if is_traced(test) or test.df1.ndim or not (robust.ok and np.isnan(test.statistic)):
+        return test
+    if robust.kind == "clusters" and test.df1 > test.df2:
         raise ValueError(
             f"{test.df2 + 1:g} clusters can test at most {test.df2:g} restrictions at once, not "
             f"{test.df1:g}. Test fewer, with indices= or L=."
+        )
+    if not np.isnan(_f_test(post, rows, eps, independent, target).statistic):
+        raise ValueError(
+            "The sandwich has no spread in some combination of these restrictions, as when they "
+            "test the clusters' own effects. Leave those out of the test, or test the fit itself."
         )
     return test
 

@@ -34,6 +34,7 @@ class Sandwich(Marginals):
     """The fit that it came from."""
     _df: Float[Array, ""]
     _root: Float[Array, "k k"]  # of `M / s²`, in the fit's orthonormal basis
+    _noise: Float[Array, ""]  # a spread this small beside the fit's own may be only rounding
     kind: str = static()
 
     @property
@@ -52,21 +53,39 @@ def fit_of(result: Any) -> Any:
     return result.fit if isinstance(result, Sandwich) else result
 
 
-def widened(factor: Float[Array, "... r k"], root: Array) -> tuple[Array, Bool[Array, "... r"]]:
+def widened(
+    factor: Float[Array, "... r k"], root: Array, noise: Array
+) -> tuple[Array, Bool[Array, "... r"]]:
     """A factor of the fit's as the sandwich's, and whether each row has more than rounding left.
 
     A cluster's own dummy has none, since the residuals add up to zero there.
     """
-    found, eps = matmul(factor, root), float(jnp.finfo(root.dtype).eps)
-    return found, norm(found) >= max(1000 * eps, eps**0.5 / 10) * norm(factor)
+    found = matmul(factor, root)
+    return found, norm(found) >= noise[..., None] * norm(factor)
+
+
+def _without_noise(found: Array, factor: Array, robust: Sandwich) -> Array:
+    """Rows that each have a spread can have a combination with only rounding: make that exact.
+
+    A joint test would otherwise divide by it.
+    """
+    factor, root = jax.lax.stop_gradient((factor, jnp.nan_to_num(robust._root)))
+    sizes = norm(factor)[..., None]
+    _, spans, basis = jnp.linalg.svd(factor / jnp.where(sizes > 0, sizes, 1), full_matrices=False)
+    is_spanned = spans > 32 * jnp.finfo(spans.dtype).eps
+    _, spreads, axes = jnp.linalg.svd(matmul(jnp.where(is_spanned[..., None], basis, 0), root))
+    rank = (spreads >= robust._noise[..., None]).sum(-1)[..., None, None]
+    column = jax.lax.broadcasted_iota(rank.dtype, found.shape, found.ndim - 1)
+    cleaned = jnp.where(column < rank, matmul(found, axes.mT), 0)
+    return jnp.where(rank < is_spanned.sum(-1)[..., None, None], cleaned, found)
 
 
 @jax.jit
 def robust_contrast(robust: Sandwich, law: MultivariateT) -> MultivariateT:
-    factor, is_sound = widened(jnp.nan_to_num(law.factor), robust._root)
-    factor = nan_unless(
-        (is_sound & robust.ok[..., None])[..., None] & ~jnp.isnan(law.factor), factor
-    )
+    own = jnp.nan_to_num(law.factor)
+    factor, is_sound = widened(own, robust._root, robust._noise)
+    valid = (is_sound & robust.ok[..., None])[..., None] & ~jnp.isnan(law.factor)
+    factor = nan_unless(valid, _without_noise(factor, own, robust))
     return MultivariateT._of(robust._df, law.loc, factor, status=_worse(robust, law))
 
 
@@ -77,14 +96,14 @@ def robust_prediction(robust: Sandwich, law: Prediction) -> Prediction:
     if robust.intercept:
         level = root_or_zero(shared.level_variance)[..., None, None]
         basis = jnp.concatenate([jnp.broadcast_to(level, (*basis.shape[:-1], 1)), basis], axis=-1)
-    rows, is_sound = widened(basis, robust._root)
+    rows, is_sound = widened(basis, robust._root, robust._noise)
     valid, k = is_sound & robust.ok[..., None] & (law.scale >= 0), rows.shape[-1]
     scale = nan_unless(valid, jnp.where(robust.ok, shared.s, 1)[..., None] * norm(rows))
     centre = shared.centre.map(lambda word: jnp.zeros((*word.shape[:-1], k), word.dtype))
     identity = jnp.broadcast_to(jnp.eye(k, dtype=rows.dtype), (*centre.high.shape, k))
     own = Shared(rows, None, centre, identity, zero_unless(False, shared.level_variance), shared.s)
     df = robust._df[..., None]
-    status = status_like(df, _worse(robust, law))
+    status = status_like(df, _worse(robust, law)[..., None])
     return unchecked(Prediction, df=df, loc=law.loc, scale=scale, _status=status, _shared=own)
 
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # The power of `1 - leverage` that divides each squared residual.
 _POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
-_MESSAGES = {
+MESSAGES = {
     Status.NON_FINITE: "A row that counts has no cluster. Fill its label in, or fit without it.",
     Status.TOO_FEW_ROWS: "There must be at least two clusters among the rows that count.",
     Status.RANK_DEFICIENT: (
@@ -79,7 +79,7 @@ def sandwich(
         raise TypeError('Give one of kind=, clusters= and lags=, as in kind="HC1".')
     labels, size = None, 0
     if clusters is not None:
-        check_row_labels(y=y, clusters=clusters)
+        check_row_labels(X=X, y=y, clusters=clusters)
         (labels, size), kind = numbered(clusters, np.shape(y)[0], "clusters"), "clusters"
     elif lags is not None:
         if is_traced(lags):
@@ -88,13 +88,13 @@ def sandwich(
         kind = f"Newey and West, {size} lags"
     elif (kind := "HC3" if kind is None else kind) not in _POWERS:
         raise ValueError(f'kind must be "HC0", "HC1", "HC2" or "HC3". Got {kind!r}.')
-    coef, se, df, status, root = on_own_rows(
+    coef, se, df, status, root, noise = on_own_rows(
         _of_kind(kind, size), post, X, y, weights, mask, extra=labels
     )
     if not is_traced(status) and not status.ndim and status:
         raise_unless_ok(post)
-        raise FitError(Status(int(status)), _MESSAGES[Status(int(status))])
-    return Sandwich(coef, se, nan_unless(status == 0, df), status, post, df, root, kind)
+        raise FitError(Status(int(status)), MESSAGES[Status(int(status))])
+    return Sandwich(coef, se, nan_unless(status == 0, df), status, post, df, root, noise, kind)
 
 
 @functools.cache
@@ -108,24 +108,36 @@ def _sandwich(own: Own, labels: Array | None, kind: str, size: int) -> tuple[Arr
     n, df, s = post.moments.count, df_of(post), jnp.where(post.ok, post.s, 1)
     # Weighted, over `s` and over the slack to that power.
     e = own.rows.standardized * own.rows.slack ** ((1 - power) / 2) * own.rows.root_weight
-    U = map_rows(functools.partial(_scores, intercept=post.intercept), own.factor, own.X, e)
+    scores = functools.partial(
+        map_rows, functools.partial(_scores, intercept=post.intercept), own.factor, own.X
+    )
+    U = scores(e)
     faults = {
         Status.NON_FINITE: ~own.valid,
         Status.RANK_DEFICIENT: bool(power) and (counts & ~own.rows.removable).any(),
     }
-    inflation = n / df if kind == "HC1" else 1
+    inflation, eps = n / df if kind == "HC1" else 1, float(jnp.finfo(s.dtype).eps)
+    noise = jnp.full_like(s, max(1000 * eps, eps**0.5 / 10))
     if labels is not None:
         faults[Status.NON_FINITE] |= (counts & (labels < 0)).any()
+        # The scores would add up to zero but for rounding, which could pass for a cluster's spread.
+        gap = lax.stop_gradient(U).sum(0)
+
+        def refined(U: Array) -> Array:
+            return U - lax.stop_gradient(scores(matmul(scores(own.weights), gap[:, None])[:, 0]))
+
+        U = lax.cond(anywhere(4 * norm(gap) > noise), refined, lambda U: U, U)
         U, G = _cluster_totals(U, jnp.where(counts, labels, -1), size)
         faults[Status.TOO_FEW_ROWS] = G < 2
+        noise = jnp.maximum(noise, 4 * norm(lax.stop_gradient(U).sum(0)))
         inflation, df = G / jnp.maximum(G - 1, 1) * (n - 1) / df, jnp.maximum(G - 1, 1)
     elif kind not in _POWERS:
         U = _moving_totals(U, counts, size)
     root = _root_of_products(U).T * jnp.sqrt(inflation)
     status = jnp.where(post.ok, first_fault(faults), post.status)
-    factor, is_sound = widened(unit_factor(post), root)
+    factor, is_sound = widened(unit_factor(post), root, noise)
     coef, se = nan_unless(status == 0, (post.coef, nan_unless(is_sound, s * norm(factor))))
-    return coef, se, df, status, root
+    return coef, se, df, status, root, noise
 
 
 def _scores(factor: Factor, X: Array, e: Array, intercept: bool) -> Float[Array, "n k"]:

@@ -12,8 +12,9 @@ import numpy as np
 from jaxreg._inference.hypotheses import f_test
 from jaxreg._inference.likelihood import fit_statistics
 from jaxreg._inference.robust import Sandwich, fit_of
+from jaxreg._inference.sandwich import MESSAGES
 from jaxreg._inputs.formula_fits import takes_formula_fits
-from jaxreg._jax.records import is_traced
+from jaxreg._jax.records import is_traced, replace
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import compiled
 from jaxreg._model.diagnosis import explain
@@ -79,12 +80,12 @@ def summary(
         return Table(
             f"{post.status.size:,} linear regressions, {model}",
             columns,
-            _batch_notes(post, labels),
+            _batch_notes(post, result.status, labels),
             shown,
             ["p"],
         )
     title = f"Linear regression on {number(found['count'].item())} rows, {model}"
-    return Table(title, columns, _notes(post, found, labels), shown, ["p"])
+    return Table(title, columns, _notes(post, result.status, found, labels), shown, ["p"])
 
 
 @compiled
@@ -105,18 +106,24 @@ def _rows(result: Marginals, interval: tuple[Any, Any]) -> Any:
     return jax.numpy.stack([result.coef, result.se, *interval, result.t, result.log_p_values], -2)
 
 
-def _batch_notes(post: Posterior, labels: list[str]) -> list[str]:
-    notes = [status_counts(post)]
-    for at in np.argwhere(np.asarray(post.status))[:1].tolist():
-        reason = explain(post[tuple(at)], names=labels[post.intercept :])
+def _reason(post: Posterior, status: Any, labels: list[str]) -> str:
+    """A sandwich can fail where its fit has not."""
+    if post.ok:
+        return MESSAGES[Status(int(status))]
+    return explain(post, names=labels[post.intercept :])
+
+
+def _batch_notes(post: Posterior, status: Any, labels: list[str]) -> list[str]:
+    notes = [status_counts(replace(post, status=status))]
+    for at in map(tuple, np.argwhere(np.asarray(status))[:1].tolist()):
+        reason = _reason(post[at], status[at], labels)
         notes.append(f"The first to fail is member {', '.join(map(str, at))}. {reason}")
     return notes
 
 
-def _notes(post: Posterior, found: dict[str, Any], labels: list[str]) -> list[str]:
-    status = Status(int(post.status))
+def _notes(post: Posterior, status: Any, found: dict[str, Any], labels: list[str]) -> list[str]:
     if status != Status.OK:
-        return [f"{status.name}: {explain(post, names=labels[post.intercept :])}"]
+        return [f"{Status(int(status)).name}: {_reason(post, status, labels)}"]
 
     def show(value: Any, digits: int = 4) -> str:
         return number(float(value), digits)

@@ -16,6 +16,8 @@ from jaxreg._jax.records import is_traced
 def numbered(labels: Any, n: int, name: str) -> tuple[Any, int]:
     """Numbers from 0, with -1 for a label that is missing, and a bound above them."""
     values = jnp.asarray(labels) if is_traced(labels) else np.asarray(labels)
+    if isinstance(labels, list | tuple) and values.dtype.kind in "SU":
+        values = np.array(labels, object)  # or NaN would become the text "nan"
     if values.shape != (n,):
         raise ValueError(
             f"{name} must have a label for each row, so shape ({n},). Got {values.shape}."
@@ -30,9 +32,10 @@ def numbered(labels: Any, n: int, name: str) -> tuple[Any, int]:
             [-1 if _is_missing(v) else seen.setdefault(v, len(seen)) for v in values], np.int32
         )
     else:
-        codes = np.where(values == values, np.unique(values, return_inverse=True)[1], -1).astype(
-            np.int32
-        )
+        codes = np.unique(values, return_inverse=True)[1].astype(np.int32)
+        codes[values != values] = -1
+    if isinstance(labels, np.ma.MaskedArray):
+        codes[np.ma.getmaskarray(labels)] = -1
     return codes, min(n, 1 << int(codes.max()).bit_length())
 
 

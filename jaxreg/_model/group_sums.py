@@ -206,12 +206,8 @@ def _plain_products(work: Work, groups: Array) -> tuple[Double, Array, Array]:
             own = screened(rows, work.columns)
             Z, weights = own.shifted(anchors).value, own.weights
             mark = jnp.where((own.fault > NEGATIVE_WEIGHT).any(1), np.nan, 0).astype(dtype)
-            done = _into(
-                done,
-                cells(groups, at),
-                "add",
-                jnp.where(np.arange(len(first))[None] > 0, mark[:, None], 0),
-            )
+            marks = jnp.where(np.arange(len(first))[None] > 0, mark[:, None], 0)
+            done = _into(done, cells(groups, at), "add", marks)
         elif weights is not None:
             Z = jnp.where(weights[..., None] != 0, Z, 0)
         Z = lax.optimization_barrier(with_ones(Z))
@@ -250,11 +246,8 @@ def _exact_products(
     work: Work, is_hard: Bool[Array, " size"], counts: Array
 ) -> tuple[Double, Array]:
     """Of the groups that are hard, and their columns' units, in which no value is above 1."""
-    (size, q), dtype, blocks = (
-        np.add(work.anchors.high.shape, (0, 1)).tolist(),
-        work.table.X.dtype,
-        len(work.blocks.groups),
-    )
+    size, blocks, dtype = len(is_hard), len(work.blocks.groups), work.table.X.dtype
+    q = work.table.X.shape[1] + 2
     first, second, _ = pairs(q)
     is_wanted = is_hard.at[work.blocks.groups].get(
         mode="fill", fill_value=False, wrap_negative_indices=False

@@ -135,7 +135,7 @@ def _as_groups(groups: Any, size: Any, given: Given) -> tuple[Any, int]:
         labels >= 0 if labels.dtype.kind in "iu" else (labels >= 0) & (xp.floor(labels) == labels)
     )
     weights = None if is_traced(given.rows[2:4]) else given.rows.row_weights(np)
-    counts = np.True_ if weights is None else weights.reshape(n, -1).any(1)
+    counts = np.True_ if weights is None else weights.any(tuple(range(1, weights.ndim)))
     if size is None:
         size = int(np.max(labels, where=is_valid & counts & (labels < np.inf), initial=0)) + 1
     size = as_count(size, "size")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import digamma, polygamma
 
 from jaxreg._inputs.arrays import known, require
-from jaxreg._jax.records import unchecked
+from jaxreg._jax.records import replace, unchecked
 from jaxreg._model.batch import compiled, each_member, stored_once
 from jaxreg._model.conjugate import Conjugate
 from jaxreg._model.posterior import Posterior, as_posterior
@@ -24,7 +24,8 @@ def moderate(posts: Posterior) -> Posterior:
 
     Each `s²` is drawn towards the common one, and gains its degrees of freedom. The prior is a
     `Conjugate` with flat coefficients, so `coef` is unchanged, and `.prior.df` and `.prior.s` hold
-    the estimate. Members that are not `ok` take no part in it.
+    the estimate. Members that are not `ok` take no part in it. One that lacked only residuals gets
+    the prior's `s` and `df`, or is drawn towards them from 0; any other keeps its status.
 
     Args:
         posts: a batch under the reference prior, such as `fit(X, Y)` with a gene in each column.
@@ -54,7 +55,8 @@ def _moderate(posts: Posterior) -> Posterior:
     prior = unchecked(Conjugate, mean=zero, df=df, s=s, _mean_low=zero, _names=names, **forms)
 
     def refit(one: Posterior) -> Posterior:
-        return update(one.moments, prior, one.intercept, one._columns)[0]
+        new = update(one.moments, prior, one.intercept, one._columns)[0]
+        return replace(new, status=jnp.where(new.ok | one.ok, new.status, one.status))
 
     return stored_once(each_member(refit, posts._batch, posts), posts.moments)
 
@@ -68,9 +70,8 @@ def _suggested(ok: Array, s: Array, df: Array) -> tuple[Array, Array]:
 
     logs = 2 * jnp.log(s) - digamma(df / 2) + jnp.log(df / 2)
     centre = mean(logs)
-    excess = mean((logs - centre) ** 2) * count / jnp.maximum(count - 1, 1) - mean(
-        polygamma(1, df / 2)
-    )
+    variance = mean((logs - centre) ** 2) * count / jnp.maximum(count - 1, 1)
+    excess = variance - mean(polygamma(1, df / 2))
     half = _inverse_trigamma(jnp.where(excess > 0, excess, 1))
     typical = jnp.exp(centre / 2)
     pooled = typical * jnp.sqrt(mean((s / typical) ** 2) + (count == 0).astype(s.dtype))

@@ -99,10 +99,8 @@ def as_table(given: Given) -> tuple[Table, tuple[Digits, Digits]]:
         )
     weights = rows.row_weights()
     (X, X_low), (y, y_low) = words
-    return Table(X, y, None if weights is None else weights.astype(dtype), X_low, y_low), (
-        digits[0],
-        digits[1],
-    )
+    table = Table(X, y, None if weights is None else weights.astype(dtype), X_low, y_low)
+    return table, (digits[0], digits[1])
 
 
 def of_each_response(

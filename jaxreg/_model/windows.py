@@ -25,6 +25,7 @@ from jaxreg._jax.derivatives import with_derivative_of
 from jaxreg._jax.elementwise import anywhere
 from jaxreg._jax.records import choose, is_traced, zero_unless
 from jaxreg._least_squares.accuracy import BLOCK_ROWS
+from jaxreg._least_squares.rows import take
 from jaxreg._least_squares.sums import reciprocal, stored, unit_for
 from jaxreg._least_squares.tuning import TABLE_CHUNK
 from jaxreg._model.fit import REFERENCE
@@ -161,10 +162,8 @@ def _of_blocks(
     # The units are the whole series', and one window may be too small to square in them.
     squares, info = products.high[np.diagonal(pairs(q)[2])], jnp.finfo(units.dtype)
     is_lost = ~every((squares == 0) | (squares >= info.tiny / info.eps**2))
-    fault, units = (
-        jnp.where(is_lost, X_NOT_FINITE, fault),
-        jnp.broadcast_to(units[:, None], squares.shape),
-    )
+    fault = jnp.where(is_lost, X_NOT_FINITE, fault)
+    units = jnp.broadcast_to(units[:, None], squares.shape)
     sums = member_sums(products if is_exact else products.high, anchors, units, fault, digits)
     run = window if window <= BLOCK_ROWS else BLOCK_ROWS
     summed = None if is_exact else plainly_summed(squares, jnp.full_like(squares[0], run))
@@ -175,9 +174,12 @@ def _units(table: Table, columns: Array | None) -> Array:
     """Powers of two near the typical step in each column of `[1, X, y]`, whatever the outliers."""
     sample = jax.tree.map(lambda leaf: leaf[:: -(-len(leaf) // 1024)], lax.stop_gradient(table))
     rows = screened(sample, columns)
-    is_in = (rows.weights > 0)[:, None]
-    steps = (rows.values - rows.values.map(lambda word: jnp.roll(word, 1, 0))).high
-    steps = jnp.where(is_in & jnp.roll(is_in, 1, 0), steps, 0)
+    is_in = rows.weights > 0
+    # From the last row that counts, which need not be the one just before.
+    last = lax.cummax(jnp.where(is_in, lax.iota(np.int32, len(is_in)), -1))
+    last = jnp.pad(last[:-1], (1, 0), constant_values=-1)
+    steps = (rows.values - rows.values.map(lambda word: take(word, jnp.maximum(last, 0)))).high
+    steps = jnp.where((is_in & (last >= 0))[:, None], steps, 0)
     sizes = jnp.abs(jnp.column_stack([jnp.sqrt(rows.weights), steps]))
     typical = jnp.nan_to_num(jnp.nanmedian(jnp.where(sizes > 0, sizes, jnp.nan), 0), nan=1)
     return unit_for(typical.at[1:].multiply(typical[0]))
@@ -264,9 +266,8 @@ def _running(terms: Any) -> Any:
     """Running sums along the first axis. A long one is cut up, so that no loop is long."""
     n, *rest = high(terms).shape
     if n <= BLOCK_ROWS:
-        return lax.scan(lambda done, term: (done + term,) * 2, zero_unless(False, terms[0]), terms)[
-            1
-        ]
+        start = zero_unless(False, terms[0])
+        return lax.scan(lambda done, term: (done + term,) * 2, start, terms)[1]
     length, others = BLOCK_ROWS // 4, [(0, 0)] * len(rest)
 
     def cut(a: Array) -> Array:

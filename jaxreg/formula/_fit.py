@@ -257,13 +257,9 @@ class Fit(Tabular):
         design = self.design
         if not isinstance(column, str) or column in design.table.series:
             return design.beside_rows(column)
-        now = read(
-            self._frame,
-            [column, design.response] if design.response in design.table.series else [column],
-        )
+        now = read(self._frame, [column, *design.table.series])
         is_same = now.labels.equals(design.table.labels) and all(
-            now.series[name].equals(design.table.series[name])
-            for name in now.series.keys() - {column}
+            now.series[name].equals(fitted) for name, fitted in design.table.series.items()
         )
         if not is_same:
             raise ValueError("The frame's rows have changed since the fit. Fit it again.")

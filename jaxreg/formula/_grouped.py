@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxreg._model.diagnosis import explain
 from jaxreg._model.groups import in_groups
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior
-from jaxreg._report.table import Table, Tabular, listing
+from jaxreg._report.table import MOST_ROWS_SHOWN, Table, Tabular, listing
 from jaxreg.formula._columns import is_missing, kind_of, like, pd, read
 from jaxreg.formula._design import Design, new_weights
 from jaxreg.formula._rounding import check_rounding_in_groups
@@ -37,29 +38,41 @@ class GroupedFit(Tabular):
 
     def __getitem__(self, label: Any) -> Posterior:
         """The posterior of the group with this label."""
-        return self.posterior[self.groups.get_loc(label)]
+        is_date = isinstance(self.groups, pd.DatetimeIndex)
+        (member,) = self.groups.get_indexer(
+            pd.Index([pd.Timestamp(label) if is_date else label], tupleize_cols=False)
+        )
+        if member < 0:
+            raise KeyError(f"{self.by!r} has no group {label!r}. Its labels are in .groups.")
+        return self.posterior[int(member)]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Over the labels, as for a dict."""
+        return iter(self.groups)
 
     def summary(self, *, level: float = 0.95) -> Table:
         """The coefficient tables one after another, with each group's label and `status`."""
-        table, status = (
-            jaxreg.summary(self.posterior, level=level),
-            np.asarray(self.posterior.status),
-        )
-        columns = dict(table.columns)
-        member = columns.pop("member")
+        table = jaxreg.summary(self.posterior, level=level)
+        columns, status = dict(table.columns), np.asarray(self.posterior.status)
+        member, kept = columns.pop("member"), self.design.aliasing.kept
+        for name in columns.keys() - {"term"} if not kept.all() else ():
+            columns[name] = np.where(np.tile(kept, len(status)), columns[name], np.nan)
         names = np.array([code.name for code in jaxreg.Status], object)
         columns["status"] = names[status[member]]
         heading = f"{self.by} (group)" if self.by in columns else self.by
         notes = [
             self._why(code, np.flatnonzero(status == code)) for code in np.unique(status) if code
         ]
+        if left_out := [self.design.layout.names[j] for j in np.flatnonzero(~kept)]:
+            notes.append(f"Left out, as they add nothing to the others: {listing(left_out)}")
         if dropped := self.design.dropped:
             notes.append(
                 f"{dropped:,} {'row' if dropped == 1 else 'rows'} dropped for missing values"
             )
         title = f"{self.formula}, by {self.by}: {table.title}"
         columns = {heading: np.asarray(self.groups)[member]} | columns
-        return dataclasses.replace(table, title=title, columns=columns, notes=notes)
+        digits = table.digits | {heading: _digits_of(self.groups[:MOST_ROWS_SHOWN])}
+        return dataclasses.replace(table, title=title, columns=columns, notes=notes, digits=digits)
 
     def table(self) -> Table:
         return self.summary()
@@ -85,10 +98,8 @@ class GroupedFit(Tabular):
                 f"{self.by!r} has {unseen}, which the fit did not see. Drop those rows."
             )
         new = self.design.read(frame)
-        X, members = (
-            np.where(is_absent[:, None], np.nan, self.design.encode(new)),
-            np.maximum(members, 0),
-        )
+        X = np.where(is_absent[:, None], np.nan, self.design.encode(new))
+        members = np.maximum(members, 0)
         law = predict_in_groups(self.posterior, X, members, weights)
         coef, se = jax.device_get((self.posterior.coef, self.posterior.se))
         check_rounding_in_groups(coef[members], se[members], law, self.design, new, X)
@@ -99,6 +110,12 @@ class GroupedFit(Tabular):
         first = f" In {self.groups[members[:1]].tolist()[0]!r}:" if len(members) > 1 else ""
         reason = of_formulas(explain(self.posterior[int(members[0])]))
         return f"{jaxreg.Status(code).name} in {labels}.{first} {reason}"
+
+
+def _digits_of(labels: Any) -> int:
+    """Enough to show labels that are floats in full, since rounded ones could look alike."""
+    floats = [abs(label) for label in labels.tolist() if isinstance(label, float)]
+    return max(np.format_float_scientific(x).find("e") - 1 for x in [*floats, 1.0])
 
 
 def fit_by_group(
@@ -121,10 +138,5 @@ def fit_by_group(
             raise ValueError(str(error).replace(f"write C({by})", "make it categorical")) from None
     members = codes.astype(np.int32)[design.kept]
     posts = in_groups(given, members, len(groups), prior, design.intercept, columns)
-    return GroupedFit(
-        formula,
-        posts,
-        design,
-        by,
-        pd.Index(np.asarray(groups, object) if kind_of(labels) == "category" else groups),
-    )
+    groups = pd.Index(np.asarray(groups, object) if kind_of(labels) == "category" else groups)
+    return GroupedFit(formula, posts, design, by, groups)

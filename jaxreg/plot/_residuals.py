@@ -110,15 +110,18 @@ def added(
         candidate = fit._beside_rows(candidate)
     post, X, y, rows, _ = _own_data(fit, X, y, rows)
     name, z = getattr(candidate, "name", None) or "candidate", as_numbers(candidate, "candidate")
+    left = jaxreg.influence(post, X, y, **rows)
     if z.shape != np.shape(y):
         raise ValueError(f"candidate must have shape {np.shape(y)}. Got {z.shape}.")
     X = matched(X, labels_of(post).predictors, "X")
-    of_z = jaxreg.fit(X, z, intercept=post.intercept, columns=post.columns, **rows)
     test = jaxreg.added(post, X, y, z, **rows)
     if not test.ok.all():
-        raise ValueError(f"{name!r} cannot be added: {jaxreg.Status(int(test.status[0])).name}.")
-    own, left = (jaxreg.influence(*fitted, **rows) for fitted in ((of_z, X, z), (post, X, y)))
-    counts = np.asarray(left.leverage) > 0
+        raise ValueError(
+            f"{name!r} cannot be added ({jaxreg.Status(int(test.status[0])).name}). Choose a "
+            "column with a value in each fitted row, that the model's own do not already span."
+        )
+    of_z = jaxreg.fit(X, z, intercept=post.intercept, columns=post.columns, **rows)
+    own, counts = jaxreg.influence(of_z, X, z, **rows), ~np.isnan(left.standardized)
     ax = axes(ax, f"{name}, given the model", "response, given the model")
     points(ax, np.asarray(own.residual)[counts], np.asarray(left.residual)[counts], BLUE)
     slope, se = float(test.coef[0]), float(test.se[0])

@@ -39,11 +39,11 @@ def test_added_columns_equal_refits(responses):
 def test_moderation_matches_the_moments_of_the_log_variances(spread):
     Y = RNG.normal(size=(30, 200))
     Y = Y / Y.std(0) * np.exp(spread * RNG.normal(size=200))
-    Y[0, 7] = np.nan
-    posts, ok = jaxreg.fit(X, Y), np.arange(200) != 7
+    Y[0, 7], ok = np.nan, ~np.isin(np.arange(200), (7, 8))
+    posts = jaxreg.fit(X, Y, mask=np.tile(np.arange(200) != 8, (30, 1)))
     variances = np.asarray(posts.s)[ok] ** 2
     logs = np.log(variances) - special.digamma(13) + np.log(13)
-    df, pooled = np.inf, np.full(199, variances.mean())
+    df, pooled = np.inf, np.full(198, variances.mean())
     if spread:
         excess = logs.var(ddof=1) - special.polygamma(1, 13)
         df = 2 * optimize.brentq(lambda x: special.polygamma(1, x) - excess, 0.01, 1e6, xtol=1e-14)
@@ -52,7 +52,7 @@ def test_moderation_matches_the_moments_of_the_log_variances(spread):
     moderated = jaxreg.moderate(posts)
     t = (posts.t * posts.s[:, None])[ok] / pooled[:, None] ** 0.5
     assert_allclose(moderated.p_values[ok], 2 * stats.t.sf(abs(t), 26 + df), rtol=1e-9)
-    assert moderated.ok.tolist() == ok.tolist()
+    assert moderated.status.tolist() == posts.status.tolist()
 
 
 def textbook(kind=None, clusters=None, lags=None):
@@ -99,8 +99,11 @@ def test_answers_take_a_sandwich():
 @pytest.mark.slow
 def test_what_a_sandwich_cannot_know_is_refused():
     post = jaxreg.fit(X, y)
-    for labels, words in ((["a"] * 30, "two clusters"), ([None, *CLUSTERS[1:]], "no cluster")):
-        with pytest.raises(jaxreg.FitError, match=words):
+    with pytest.raises(jaxreg.FitError, match="two clusters"):
+        jaxreg.sandwich(post, X, y, clusters=["a"] * 30)
+    masked = np.ma.masked_equal(np.arange(30) % 5, 0)
+    for labels in ([None, *CLUSTERS[1:]], [np.nan, *CLUSTERS[1:]], masked):
+        with pytest.raises(jaxreg.FitError, match="no cluster"):
             jaxreg.sandwich(post, X, y, clusters=labels)
     with pytest.raises(ValueError, match="at most 2"):
         jaxreg.f_test(jaxreg.sandwich(post, X, y, clusters=np.arange(30) % 3))
@@ -108,9 +111,43 @@ def test_what_a_sandwich_cannot_know_is_refused():
     with pytest.raises(jaxreg.FitError, match="leverage 1"):
         jaxreg.sandwich(jaxreg.fit(alone, y), alone, y)
     own = np.eye(4)[np.arange(30) % 4, 1:]
-    assert np.isnan(
-        jaxreg.sandwich(jaxreg.fit(own, y), own, y, clusters=np.arange(30) % 4).se
-    ).all()
+    robust = jaxreg.sandwich(jaxreg.fit(own, y), own, y, clusters=np.arange(30) % 4)
+    assert np.isnan(robust.se).all()
+
+
+@pytest.mark.slow
+def test_rounding_is_not_taken_for_the_spread_of_the_clusters_own_effects(float32):
+    labels = np.arange(30) % 3
+    own = np.eye(3)[labels, 1:]
+    A = np.c_[X[:, 0], own]
+    robust = jaxreg.sandwich(jaxreg.fit(A, y), A, y, clusters=labels)
+    assert np.isfinite(robust.se).all()
+    with pytest.raises(ValueError, match="no spread"):
+        jaxreg.f_test(robust, indices=[2, 3])
+    within = X[:, 0] - X[:, 0].reshape(10, 3).mean(0)[labels]
+    A, close = np.c_[own, within], y + 2e4 * labels
+    se = jaxreg.sandwich(jaxreg.fit(A, close), A, close, clusters=labels).se
+    assert np.isnan(se).tolist() == [True, True, True, False]
+
+
+@pytest.mark.slow
+def test_a_batch_of_sandwiches_predicts_and_says_which_failed():
+    Y = np.c_[y, y**3, np.sin(y)]
+    posts = jaxreg.fit(X, Y, weights=WEIGHTS)
+    robust, failed = (
+        jaxreg.sandwich(posts, X, Y, weights=WEIGHTS, clusters=labels)
+        for labels in (CLUSTERS, [None, *CLUSTERS[1:]])
+    )
+    scale, A = jaxreg.predict_mean(robust, X[:2]).scale, design(X[:2])
+    assert_allclose(scale[0] ** 2, np.diag(A @ textbook(clusters=CLUSTERS) @ A.T))
+    assert np.isnan(jaxreg.predict_mean(failed, X[:2]).scale).all()
+    assert "member 0. A row that counts has no cluster" in str(jaxreg.summary(failed))
+
+
+@pytest.mark.slow
+def test_a_constant_candidate_is_spanned_in_float32(float32):
+    scan = jaxreg.added(jaxreg.fit(X, y), X, y, np.full(30, 0.1))
+    assert scan.status == jaxreg.Status.RANK_DEFICIENT
 
 
 @pytest.mark.slow
@@ -143,6 +180,11 @@ def test_a_formula_by_group_labels_its_table_and_predicts_from_each_group(float3
     assert np.isnan(law.loc[-3:]).all()
     draws = fitted.predict_mean(frame.iloc[[0, 0, 1]]).sample(jax.random.key(0), 500)
     assert_allclose(np.corrcoef(draws.T)[0], [1, 1, 0], atol=0.2)
+    assert list(fitted) == list("ensw")
+    with pytest.raises(KeyError, match="no group 'x'"):
+        fitted["x"]
+    levels = jaxreg.formula.fit("y ~ t", frame.assign(site=1000 + np.arange(30) % 4 / 8), by="site")
+    assert "1000.125" in str(levels)
     with pytest.raises(ValueError, match="did not see"):
         fitted.predict({"t": [0.0], "site": ["x"]})
     with pytest.raises(ValueError, match="other groups"):
@@ -156,6 +198,7 @@ def test_a_formulas_sandwich_names_its_clusters():
     robust = fitted.sandwich(clusters="site")
     assert_allclose(robust.to_frame().se, np.diag(V) ** 0.5)
     assert_allclose(robust.contrast("a - b").scale_matrix, V[1, 1] + V[2, 2] - 2 * V[1, 2])
-    frame.sort_values("a", inplace=True, ignore_index=True)
+    fitted = jaxreg.formula.fit("I(2 * y) ~ a + b + c", frame, weights="w")
+    frame.loc[:] = frame.sort_values("a", ignore_index=True)
     with pytest.raises(ValueError, match="changed"):
         fitted.sandwich(clusters="site")

@@ -9,6 +9,9 @@ from oracle import awkward_regression, exact_fit, regression, relative_error, sl
 
 import jaxreg
 import jaxreg._model.windows
+from jaxreg._inputs.data import as_given
+from jaxreg._model.groups import _as_groups, in_groups
+from jaxreg._model.table import as_table
 
 SIZES = [40, 2, 0, 9, 700, 12]
 GROUPS = np.random.default_rng(0).permutation(np.repeat(np.arange(6), SIZES))
@@ -38,10 +41,8 @@ def test_awkward_groups_each_get_their_own_fit(p, x64):
             posts = jax.device_get(jaxreg.fit_groups(X, y, GROUPS, weights=WEIGHTS))
         assert posts.status[1] == posts.status[2] == jaxreg.Status.TOO_FEW_ROWS
         for g in np.flatnonzero(posts.status == 0):
-            exact, post = (
-                exact_fit(X[g == GROUPS], y[g == GROUPS], WEIGHTS[g == GROUPS]),
-                jax.tree.map(lambda a, g=g: a[g], posts),
-            )
+            exact = exact_fit(X[g == GROUPS], y[g == GROUPS], WEIGHTS[g == GROUPS])
+            post = jax.tree.map(lambda a, g=g: a[g], posts)
             assert error_of(post, exact, x64) < 1
             assert_allclose(post.log_marginal, exact.log_marginal, atol=1e-8 if x64 else 0.05)
             checked += 1
@@ -54,32 +55,16 @@ def test_a_bad_row_fails_its_own_group_and_a_bad_label_is_never_dropped():
     y[np.flatnonzero((GROUPS == 0) & (weights > 0))[0]] = np.nan
     weights[np.flatnonzero(GROUPS == 3)[0]] = -1
     status = jaxreg.fit_groups(X, y, GROUPS, weights=weights).status
-    assert [jaxreg.Status(code).name[:3] for code in status.tolist()] == [
-        "NON",
-        "TOO",
-        "TOO",
-        "NEG",
-        "OK",
-        "OK",
-    ]
+    names = " ".join(jaxreg.Status(code).name for code in status.tolist())
+    assert names == "NON_FINITE TOO_FEW_ROWS TOO_FEW_ROWS NEGATIVE_WEIGHT OK OK"
     for bad in (-1, 6, 0.5, np.nan, 2**32):
         labels = np.where(np.arange(len(y)) == 1, bad, GROUPS)
         with pytest.raises(ValueError, match="row 1"):
             jaxreg.fit_groups(X, y, labels, size=6, weights=WEIGHTS)
-        traced = jax.vmap(
-            lambda labels: jaxreg._model.groups._as_groups(
-                labels, 6, jaxreg._inputs.data.as_given(X, y)
-            )[0]
-        )
+        traced = jax.vmap(lambda labels: _as_groups(labels, 6, as_given(X, y))[0])
         assert traced(labels[None])[0, 1] == -1
-    lost = jaxreg._model.groups.in_groups(
-        jaxreg._inputs.data.as_given(X, X[:, 0] ** 2, WEIGHTS),
-        np.int32(np.where(np.arange(len(y)) == 1, -1, GROUPS)),
-        6,
-        jaxreg.Reference(),
-        True,
-        None,
-    )
+    labels = np.int32(np.where(np.arange(len(y)) == 1, -1, GROUPS))
+    lost = in_groups(as_given(X, X[:, 0] ** 2, WEIGHTS), labels, 6, jaxreg.Reference(), True, None)
     assert not lost.ok.any()
 
 
@@ -121,6 +106,13 @@ def test_each_window_is_the_fit_to_its_own_rows(window, x64, weighted, monkeypat
         exact = exact_fit(X[rows], y[rows], weights[rows] if weighted else None)
         assert error_of(jax.tree.map(lambda a, i=i: a[i], posts), exact, x64) < 1, i
         assert_allclose(posts.log_marginal[i], exact.log_marginal, atol=1e-8 if x64 else 0.05)
+
+
+@pytest.mark.slow
+def test_windows_find_their_units_where_no_two_neighbours_count(float32):
+    X, y = regression(n=20, p=1)
+    table, _ = as_table(as_given(1e-14 * X, y, mask=np.arange(20) % 2 == 0))
+    assert 1e-15 < jax.jit(jaxreg._model.windows._units)(table, None)[1] < 1e-13
 
 
 @pytest.mark.slow
