@@ -14,9 +14,10 @@ from jaxreg._distributions.multivariate_t import as_point
 from jaxreg._inputs.arrays import as_numbers, as_parameters, known, require, same_rank
 from jaxreg._inputs.digits import in_two_words
 from jaxreg._inputs.formula_fits import takes_formula_fits
-from jaxreg._jax.records import record, show
+from jaxreg._jax.records import record, replace, show
 from jaxreg._least_squares.sums import Sums
 from jaxreg._model.batch import batched, compiled, each_member, nan_unless
+from jaxreg._model.moments import in_full
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
@@ -72,6 +73,7 @@ def deviance(post: Posterior, beta: ArrayLike) -> Float[Array, "..."]:
     9.5
     """
     as_point(beta, n_coefficients(as_posterior(post)), "beta")
+    post = replace(post, moments=in_full(post.moments))
     return _deviance(post, in_two_words(as_numbers(beta, "beta"), post.s.dtype))
 
 

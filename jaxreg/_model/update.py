@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxreg._arithmetic.reductions import largest, total
+from jaxreg._arithmetic.reductions import total
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._jax.records import replace
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS, rounding
@@ -115,8 +115,8 @@ def _under_penalty(
     is_precise &= (jnp.abs(coef) + (0 if isinstance(factor, WideFactor) else se) < jnp.inf).all()
     is_precise &= penalty.rounding_error(coef, se, s) < STANDARD_ERRORS
     if penalty.scale and not isinstance(factor, WideFactor):
-        blur = largest(rounding(sums.x, sums, intercept) * factor.variances()[1])
-        is_precise &= blur * penalty.excess(rss, n, variance) < STANDARD_ERRORS**2
+        blur = total(rounding(sums.x, sums, intercept) * factor.variances()[1])
+        is_precise &= blur * (penalty.excess(rss, n, variance) - 1) < (STANDARD_ERRORS / 3) ** 2
     status = jnp.where((status == Status.OK) & ~is_precise, jnp.int8(Status.IMPRECISE), status)
     status = _unless_faulty(status, penalty.faults)
 

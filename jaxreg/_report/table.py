@@ -80,7 +80,8 @@ class Table:
 
     def _notes(self) -> list[str]:
         hidden = max(map(len, self.columns.values()), default=0) - MOST_ROWS_SHOWN
-        more = [f"{hidden:,} more rows are in .to_frame()."] if hidden > 0 else []
+        rows = "1 more row is" if hidden == 1 else f"{hidden:,} more rows are"
+        more = [f"{rows} in .to_frame()."] if hidden > 0 else []
         return [*more, *self.notes]
 
 

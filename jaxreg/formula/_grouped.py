@@ -126,6 +126,8 @@ def fit_by_group(
             f"{reading[0].expression.label!r} reads other rows, and would read those of other "
             f"groups. Make it a column first, as with frame.groupby({by!r}).shift()."
         )
+    if by in design.predictors:
+        raise ValueError(f"{by!r} is the same throughout each group. Take it out of the formula.")
     labels = design.table.series[by]
     try:
         codes, groups = pd.factorize(labels, sort=True)

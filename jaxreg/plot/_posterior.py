@@ -184,4 +184,6 @@ def _fitted_position(wanted: int | str, labels: Sequence[str], post: Any) -> int
     j = position(wanted, labels)
     if not _in_model(post)[j]:
         raise ValueError(f"{labels[j]!r} was left out of the fit, so it has no posterior to draw.")
+    if post.ok and post.se[j] == 0:
+        raise ValueError(f"The prior fixes {labels[j]!r}, so it has no posterior to draw.")
     return j
