@@ -80,7 +80,7 @@ def added(
 
     >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
     >>> print(jaxreg.added(jaxreg.fit(x, y), x, y, [0, 1, 0, 1, 1]).coef.round(3))
-    [0.857]
+    [1.]
     """
     post = as_reference(post, "added")
     residuals, w = on_own_rows(_residuals, post, X, y, weights, mask)

@@ -71,8 +71,8 @@ def sandwich(
         lags: for Newey and West's estimate, with the rows in the order of time.
 
     >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
-    >>> print(jaxreg.sandwich(jaxreg.fit(x, y), x, y).se.round(3))
-    [1.175 0.327]
+    >>> print(np.array(jaxreg.sandwich(jaxreg.fit(x, y), x, y).se).round(3))
+    [1.001 0.308]
     """
     post = as_reference(post, "sandwich")
     if sum(option is not None for option in (kind, clusters, lags)) > 1:

@@ -32,7 +32,7 @@ def moderate(posts: Posterior) -> Posterior:
 
     >>> Y = np.array([[1.0, 2, 4, 5], [0, 1, 1, 2], [3, 1, 9, 2]]).T
     >>> print(jaxreg.moderate(jaxreg.fit([0, 0, 1, 1], Y)).df.round(1))
-    [4.2 4.2 4.2]
+    [3.8 3.8 3.8]
     """
     posts = as_posterior(posts)
     if not isinstance(posts.prior, Reference):

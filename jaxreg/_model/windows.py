@@ -78,7 +78,7 @@ def fit_rolling(
         window: a number of rows, or None for all the rows so far.
 
     >>> posts = jaxreg.fit_rolling([1, 2, 3, 4, 5], [1.0, 2.5, 3.0, 6.5, 9.0], 3)
-    >>> print(posts.coef[:, 1].round(3))
+    >>> print(np.array(posts.coef[:, 1]).round(3))
     [nan nan  1.  2.  3.]
     """
     given, intercept = as_given(X, y, weights, mask), as_flag(intercept, "intercept")
