@@ -132,7 +132,7 @@ def f_test(
             f"{test.df2 + 1:g} clusters can test at most {test.df2:g} restrictions at once, not "
             f"{test.df1:g}. Test fewer, with indices= or L=."
         )
-    if not np.isnan(_f_test(post, rows, eps, independent, target).statistic):
+    if not jnp.isnan(_f_test(post, rows, eps, independent, target).statistic):
         raise ValueError(
             "The sandwich has no spread in some combination of these restrictions, as when they "
             "test the clusters' own effects. Leave those out of the test, or test the fit itself."

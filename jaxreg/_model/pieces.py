@@ -65,7 +65,7 @@ def fit_each(
         weights = np.concatenate(
             [(w.T * np.ones_like(d.y.T)).T for w, d in zip(own, rows, strict=True)]
         )
-    X, y = (cast(Any, np.concatenate([data[i] for data in rows])) for i in (0, 1))
+    X, y = (cast(Any, np.concatenate([np.asarray(data[i]) for data in rows])) for i in (0, 1))
     eps = jax.tree.map(lambda *each: np.max(each, 0), *(given.eps for given in sets))
     whole = last._replace(rows=Data(X, y, weights, None), eps=eps)
     groups = np.repeat(np.arange(len(rows), dtype=np.int32), [len(data.X) for data in rows])

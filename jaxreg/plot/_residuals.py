@@ -121,7 +121,7 @@ def added(
             "column with a value in each fitted row, that the model's own do not already span."
         )
     of_z = jaxreg.fit(X, z, intercept=post.intercept, columns=post.columns, **rows)
-    own, counts = jaxreg.influence(of_z, X, z, **rows), ~np.isnan(left.standardized)
+    own, counts = jaxreg.influence(of_z, X, z, **rows), ~np.isnan(np.asarray(left.standardized))
     ax = axes(ax, f"{name}, given the model", "response, given the model")
     points(ax, np.asarray(own.residual)[counts], np.asarray(left.residual)[counts], BLUE)
     slope, se = float(test.coef[0]), float(test.se[0])
