@@ -31,6 +31,7 @@ from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import GPrior, Reference
 from jaxreg._model.windows import fit_rolling
 
+__version__ = "0.2.0"
 __all__ = [
     "Bernoulli",
     "BetaBinomial",

@@ -55,9 +55,8 @@ def test_importing_changes_no_setting_and_loads_nothing_optional():
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert set(loaded.stdout.split()) - set(sys.stdlib_module_names) - {"jax", "numpy"} == {
-        "jaxreg"
-    }
+    required = {"jax", "jaxtyping", "numpy", "wadler_lindig", *sys.stdlib_module_names}
+    assert set(loaded.stdout.split()) - required == {"jaxreg"}
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from jaxtyping import Array, Float
 
 from jaxreg._jax.records import record
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
 
 
 @record

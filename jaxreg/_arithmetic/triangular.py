@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import power_of_two_above
 from jaxreg._arithmetic.low_rank import LowRank
 from jaxreg._arithmetic.reductions import largest, total
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 
 @jax.jit

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._distributions.scaled_f import ScaledF
 from jaxreg._distributions.univariate import as_tail, evaluate
@@ -12,9 +11,6 @@ from jaxreg._jax.records import record
 from jaxreg._special.gamma_draws import unit_gamma
 from jaxreg._special.highest_density import level_set
 from jaxreg._special.stirling import log_gamma_ratio
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 
 class GammaFamily(ScaledF):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxreg._arithmetic.reductions import matmul
 from jaxreg._arithmetic.triangular import (
@@ -26,10 +26,6 @@ from jaxreg._inputs.arrays import as_floats, as_parameters, known, require, same
 from jaxreg._jax.records import record, unchecked
 from jaxreg._special import student, variance_ratio, variates
 from jaxreg._special.gamma_draws import unit_gamma
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
-
 
 MAX_DENSE = 20_000
 

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._distributions.univariate import Univariate
 from jaxreg._jax.records import record
 from jaxreg._special import variance_ratio
 from jaxreg._special.gamma_draws import unit_gamma
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 
 class ScaledF(Univariate):

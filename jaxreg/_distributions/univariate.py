@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
 from jaxreg._jax.records import unchecked
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 
 class Univariate:

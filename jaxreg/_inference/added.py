@@ -7,12 +7,13 @@ A candidate `z` is regressed on the fit's columns and on its residuals `e`. The 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import matmul, total
@@ -38,9 +39,6 @@ from jaxreg._model.posterior import (
     mask_of_columns,
     sums_of,
 )
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float, Int
 
 
 @record

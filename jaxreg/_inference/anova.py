@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxreg._inference.hypotheses import judged_by_f
 from jaxreg._inputs.options import as_indices
@@ -24,9 +25,6 @@ from jaxreg._model.posterior import (
     standard_effects,
 )
 from jaxreg._report.table import Table, Tabular, long_form
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
 
 Terms = tuple[tuple[int, ...], ...]
 

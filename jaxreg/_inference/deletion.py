@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.reductions import matmul, total
 from jaxreg._arithmetic.triangular import norm, root_or_zero
@@ -19,9 +20,6 @@ from jaxreg._model.penalty import MOST_DF
 from jaxreg._model.posterior import Posterior, df_of, factor_of, sums_of, unit_factor
 from jaxreg._model.priors import Reference
 from jaxreg._model.wide import WideFactor
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 # How many of the rows that dominate the fit get sums over the other rows.
 DOMINANT_ROWS = 4

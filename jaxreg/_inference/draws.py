@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg._arithmetic.low_rank import LowRank
 from jaxreg._arithmetic.triangular import times
@@ -17,9 +17,6 @@ from jaxreg._jax.records import is_traced, record
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS
 from jaxreg._model.batch import batched, compiled
 from jaxreg._model.posterior import Posterior, as_posterior, df_of, factor_of, unit_factor
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, PRNGKeyArray
 
 
 @record

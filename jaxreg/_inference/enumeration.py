@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool
 
 from jaxreg._inference import subset_tree
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool
 
 # Columns decided both ways at once. The others are looped over, so memory does not grow with them.
 BRANCHED = 14

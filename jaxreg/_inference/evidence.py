@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxreg._distributions.univariate import common_type
 from jaxreg._inputs.arrays import USE_FLOAT64, known, require, same_rank
@@ -24,10 +24,6 @@ from jaxreg._model.posterior import (
     sums_of,
 )
 from jaxreg._model.priors import Reference
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
-
 
 TOLERANCE = 0.05
 _ROOT_TAU = math.sqrt(math.tau)

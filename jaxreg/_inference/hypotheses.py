@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import matmul, total
@@ -39,9 +40,6 @@ from jaxreg._model.posterior import (
     without_nan,
 )
 from jaxreg._report.table import tail_area
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 
 @record

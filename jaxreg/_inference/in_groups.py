@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxreg._distributions.univariate import as_shape
 from jaxreg._inference.prediction import NewRows, as_new_weights, prediction, raise_if_blurred
@@ -18,9 +19,6 @@ from jaxreg._jax.records import record, unchecked
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import compiled
 from jaxreg._model.posterior import Posterior, factor_of
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 
 @record

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.student_t import StudentT
@@ -27,9 +28,6 @@ from jaxreg._model.posterior import (
     df_of,
     n_slopes_in,
 )
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 
 @record

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
@@ -31,9 +31,6 @@ from jaxreg._model.posterior import (
     standard_effects,
     sums_of,
 )
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 
 @record

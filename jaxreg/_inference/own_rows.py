@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._inference.deletion import Deletion, delete
 from jaxreg._inference.projection import centred
@@ -28,9 +29,6 @@ from jaxreg._model.posterior import (
     sums_of,
     without_nan,
 )
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 
 class Own(NamedTuple):

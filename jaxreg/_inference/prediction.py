@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
@@ -37,9 +38,6 @@ from jaxreg._model.posterior import (
     only_columns,
     sums_of,
 )
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float
 
 
 class NewRows(NamedTuple):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.triangular import times
@@ -18,9 +19,6 @@ from jaxreg._inference.projection import centred
 from jaxreg._jax.records import record
 from jaxreg._special import variates
 from jaxreg._special.gamma_draws import unit_gamma
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, PRNGKeyArray
 
 
 @record

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.low_rank import LowRank
@@ -19,9 +20,6 @@ from jaxreg._jax.devices import Spread
 from jaxreg._jax.records import zero_unless
 from jaxreg._least_squares import tuning
 from jaxreg._least_squares.factor import Factor
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 T = TypeVar("T")
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg._arithmetic.reductions import matmul
 from jaxreg._arithmetic.triangular import norm, root_or_zero
@@ -17,9 +18,6 @@ from jaxreg._jax.records import record, show, static, unchecked, zero_unless
 from jaxreg._model.batch import nan_unless
 from jaxreg._model.marginals import Marginals
 from jaxreg._model.posterior import Posterior
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
 
 
 @record

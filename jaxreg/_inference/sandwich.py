@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._arithmetic.reductions import largest, matmul, total
 from jaxreg._arithmetic.triangular import norm, root_or_zero
@@ -30,9 +31,6 @@ from jaxreg._least_squares.status import Status, first_fault
 from jaxreg._model.batch import nan_unless
 from jaxreg._model.diagnosis import FitError, raise_unless_ok
 from jaxreg._model.posterior import Posterior, as_reference, df_of, unit_factor
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 # The power of `1 - leverage` that divides each squared residual.
 _POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}

@@ -6,17 +6,13 @@ coefficients over models are linear in the models, so they come back up the same
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._jax.records import choose, record
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 
 @record

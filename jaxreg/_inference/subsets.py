@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
@@ -33,9 +34,6 @@ from jaxreg._model.priors import GPrior
 from jaxreg._model.reduction import each_response
 from jaxreg._model.update import update
 from jaxreg._report.table import Table, Tabular, long_form
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 MAX_FREE_PREDICTORS = 30
 

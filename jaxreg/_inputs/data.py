@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Shaped
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.arrays import as_numbers, floating_type, known, require, rounded_to
@@ -21,9 +22,6 @@ from jaxreg._inputs.digits import (
 from jaxreg._inputs.frames import Names, check_row_labels, column_labels, column_names
 from jaxreg._inputs.names import matched
 from jaxreg._jax.records import is_traced
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Shaped
 
 MAX_PREDICTORS = 5000
 MAX_WIDE_PREDICTORS = 2_000_000  # under a diagonal prior, with at most `MAX_PREDICTORS` rows

@@ -6,18 +6,16 @@ So wider numbers on the host are first measured from an origin that lies among t
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.arrays import rounded_to
 from jaxreg._inputs.frames import column_types
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
 
 SAMPLED_ROWS = 64
 # By the names that NumPy, pandas, polars and Arrow give the narrow types.

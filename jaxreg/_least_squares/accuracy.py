@@ -15,17 +15,15 @@ Sizes are sums of squares, in the sums' units.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.reductions import every, largest, total
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.sums import Columns, Sums, reciprocal
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 # The longest run of plain additions. Rounding grows with it, and exact sums need 8 spare bits.
 BLOCK_ROWS = 256

@@ -9,13 +9,14 @@ Under `vmap`, what belongs to the design must not come to depend on the response
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jaxtyping import Array, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import matmul
@@ -25,9 +26,6 @@ from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.problem import Problem, Rows, Solution
 from jaxreg._least_squares.status import Status
 from jaxreg._least_squares.sums import Columns, Sums, reciprocal
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
 
 
 class Change(NamedTuple):

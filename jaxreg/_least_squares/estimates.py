@@ -6,9 +6,10 @@ out afterwards for the whole batch, since XLA compiles a kernel for each array i
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import every, joined, total
@@ -22,9 +23,6 @@ from jaxreg._least_squares.rows import Window
 from jaxreg._least_squares.status import Status, first_fault
 from jaxreg._least_squares.sums import Columns, Sums, diagonal, reciprocal
 from jaxreg._least_squares.ties import tie_rates
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Int
 
 
 def concluded(problem: Problem, window: Window | None, state: State) -> Solution:

@@ -7,21 +7,19 @@ predictor `j`, and `D` holds the squares that remain. The same steps run in one 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import Double, Words, high
 from jaxreg._arithmetic.reductions import total
 from jaxreg._jax.records import choose, record, replace, shared, zero_unless
 from jaxreg._least_squares.sums import Sums, diagonal
 from jaxreg._least_squares.tuning import Tuning
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 
 @record

@@ -11,12 +11,13 @@ From sums there are no rows to go back to, so only the first and the third apply
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool, Int
 
 from jaxreg._arithmetic.double import Double, exact_sum
 from jaxreg._arithmetic.reductions import every, largest, some, total
@@ -36,9 +37,6 @@ from jaxreg._least_squares.products import (
 from jaxreg._least_squares.rows import Window, typical_row
 from jaxreg._least_squares.sums import Columns, Sums, diagonal, reciprocal, unit_for
 from jaxreg._least_squares.tuning import Tuning
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int
 
 MOST_REFINEMENTS = 3
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._jax.records import record, shared, static
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.sums import Columns, Sums
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int, Shaped
 
 
 class Method(enum.IntEnum):

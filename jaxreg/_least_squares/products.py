@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Float
 
 from jaxreg._arithmetic.double import Double, exact_product, exact_sum, halves, high, on_grid
 from jaxreg._arithmetic.reductions import largest, largest_magnitude, matmul, reduce_each, total
@@ -29,9 +30,6 @@ from jaxreg._least_squares.rows import (
 )
 from jaxreg._least_squares.sums import each_number, reciprocal, unit_for
 from jaxreg._least_squares.tuning import Tuning
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
 
 
 class Products(NamedTuple):

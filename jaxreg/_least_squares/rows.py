@@ -10,12 +10,13 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import largest, largest_magnitude, long_total, total
@@ -23,9 +24,6 @@ from jaxreg._jax.chunks import Chunk, map_chunks
 from jaxreg._least_squares.accuracy import BLOCK_ROWS, block_length
 from jaxreg._least_squares.problem import Rows
 from jaxreg._least_squares.sums import each_number
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int, Shaped
 
 T = TypeVar("T")
 

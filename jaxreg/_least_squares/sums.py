@@ -10,19 +10,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import Double, power_of_two_above
 from jaxreg._arithmetic.reductions import every
 from jaxreg._jax.records import choose, record, replace, shared, zero_unless
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 T = TypeVar("T")
 

@@ -7,19 +7,17 @@ row is like many repeats, and whole numbers are not rounded at all.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Float
 
 from jaxreg._arithmetic.reductions import largest, largest_magnitude, total
 from jaxreg._jax.records import zero_unless
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.rows import Window
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
 
 FEW_ROWS = 128
 COINCIDENCE = 10  # it takes odds of 2⁻¹⁰ against rounding to trust large whole numbers

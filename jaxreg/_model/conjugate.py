@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.arrays import as_numbers, as_parameters, known
@@ -17,9 +18,6 @@ from jaxreg._inputs.names import coefficient_names, positions
 from jaxreg._jax.records import is_traced, record, replace, static, unchecked
 from jaxreg._model.penalty import Penalty, as_penalty, faults_of_form
 from jaxreg._model.priors import Prior, as_scalar, check_single, positive_scalar, require_of_host
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float
 
 FORMS = "precision", "covariance", "root"
 

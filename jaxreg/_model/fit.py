@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike
 
 from jaxreg._inputs.data import Data, Given, as_given
 from jaxreg._inputs.frames import Names
@@ -24,9 +25,6 @@ from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, Reference, as_prior
 from jaxreg._model.reduction import Independent, each_response, on_rows, one_by_one
 from jaxreg._model.update import update, update_wide
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike
 
 REFERENCE = Reference()
 

@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool, Int
 
 from jaxreg._arithmetic.double import Double, on_grid
 from jaxreg._arithmetic.reductions import exact_gram, largest, matmul, some, total
@@ -40,9 +41,6 @@ from jaxreg._model.table import (
     vouched,
     with_ones,
 )
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int
 
 
 class Blocks(NamedTuple):

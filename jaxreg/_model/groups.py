@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike
 
 from jaxreg._inputs.arrays import as_numbers, known
 from jaxreg._inputs.data import Given, Labels, as_given
@@ -20,9 +21,6 @@ from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg._model.table import Digits, Table, as_table, mask_of, of_each_response, posteriors
 from jaxreg._report.table import listing
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike
 
 MAX_MEMBER_NUMBERS = 2_000_000_000  # in the `p × p` sums of all of a batch's members
 _NUMBER_THEM = (

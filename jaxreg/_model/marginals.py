@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._distributions.univariate import as_tail, evaluate
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float
 
 
 class Marginals:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import jax.numpy as jnp
 from jax.scipy.special import digamma, polygamma
+from jaxtyping import Array
 
 from jaxreg._inputs.arrays import known, require
 from jaxreg._jax.records import replace, unchecked
@@ -14,9 +13,6 @@ from jaxreg._model.conjugate import Conjugate
 from jaxreg._model.posterior import Posterior, as_posterior
 from jaxreg._model.priors import Reference
 from jaxreg._model.update import update
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
 
 
 def moderate(posts: Posterior) -> Posterior:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.arrays import USE_FLOAT64, as_parameters, floating_type, known, require
@@ -22,9 +23,6 @@ from jaxreg._least_squares.solve import solve
 from jaxreg._least_squares.sums import Columns, Sums, bordered, combine
 from jaxreg._model.batch import Named, batched, compiled, each_member, member, stored_once
 from jaxreg._model.reduction import each_response, on_rows, posed, tally
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 
 @record

@@ -8,10 +8,11 @@ variance, right all the way down to a variance of 0.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import total
@@ -33,9 +34,6 @@ from jaxreg._least_squares.sums import (
 )
 from jaxreg._model.penalty import Penalty
 from jaxreg._model.reduction import posed
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
 
 
 class Penalised(NamedTuple):

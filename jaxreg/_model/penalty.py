@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import exact_gram, matmul, total
@@ -22,9 +23,6 @@ from jaxreg._least_squares.accuracy import STANDARD_ERRORS
 from jaxreg._least_squares.factor import identity_like
 from jaxreg._model.priors import Faults, is_positive, log_scale_integral
 from jaxreg._special.stirling import log_gamma_ratio
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 # Where a sum of squares stands for `df s²`, it takes at most this df, so that a known σ has one.
 MOST_DF = 2.0**40

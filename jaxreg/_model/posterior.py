@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxreg._arithmetic.low_rank import LowRank
 from jaxreg._arithmetic.reductions import matmul
@@ -31,9 +32,6 @@ from jaxreg._model.moments import Moments, as_moments
 from jaxreg._model.penalty import Penalty
 from jaxreg._model.priors import Prior, Reference
 from jaxreg._model.reduction import posed
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 
 @record

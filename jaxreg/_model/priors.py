@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._arithmetic.reductions import total
 from jaxreg._inputs.arrays import as_parameters, known, require
@@ -16,9 +17,6 @@ from jaxreg._jax.records import is_traced, record, replace
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.sums import Sums
 from jaxreg._special.stirling import stirling_error
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 # For each thing that can be wrong with a prior's values, its message and whether it is.
 Faults = dict[str, Any]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import long_total
@@ -19,9 +20,6 @@ from jaxreg._jax.records import is_traced, replace
 from jaxreg._least_squares.problem import Method, Problem, Rows
 from jaxreg._least_squares.tuning import CPU, PADDED_VALUES
 from jaxreg._model.batch import stored_once
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
 
 T = TypeVar("T")
 

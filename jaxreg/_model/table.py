@@ -7,11 +7,12 @@ common origin with float64 off: they come in two words, and the anchor comes off
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import Double, exact_sum, high
 from jaxreg._arithmetic.reductions import largest
@@ -31,9 +32,6 @@ from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior
 from jaxreg._model.reduction import Independent, posed
 from jaxreg._model.update import update
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
 
 # What can be wrong with a row that counts. The worst of a member's rows is the member's.
 NEGATIVE_WEIGHT, Y_NOT_FINITE, X_NOT_FINITE = 1, 2, 3

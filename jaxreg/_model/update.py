@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxreg._arithmetic.reductions import total
 from jaxreg._arithmetic.triangular import root_or_zero
@@ -24,9 +25,6 @@ from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Faults, GPrior, Prior, log_scale_integral, shrunk
 from jaxreg._model.reduction import Independent, posed, tally
 from jaxreg._model.wide import WideFactor, wide
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
 
 
 class Outcome(NamedTuple):

@@ -8,13 +8,14 @@ small ridge regression on the rows whitened by the rest.
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg._arithmetic.double import Double, exact_sum
 from jaxreg._arithmetic.low_rank import LowRank
@@ -31,9 +32,6 @@ from jaxreg._least_squares.status import Status, first_fault
 from jaxreg._least_squares.sums import Columns, Sums, reciprocal, unit_for
 from jaxreg._model.penalised import Penalised, lacks_level, log_level_root
 from jaxreg._model.penalty import Penalty
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
 
 
 @record

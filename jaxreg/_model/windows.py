@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike
 
 from jaxreg._arithmetic.double import Double, high
 from jaxreg._arithmetic.reductions import every
@@ -50,9 +51,6 @@ from jaxreg._model.table import (
     screened,
     with_ones,
 )
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike
 
 _FAULTS = X_NOT_FINITE, Y_NOT_FINITE, NEGATIVE_WEIGHT  # the worst first
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxreg
-from jaxreg._inference.hypotheses import shifted
+from jaxreg._inference.hypotheses import FTest, shifted
+from jaxreg._inference.robust import Sandwich
 from jaxreg._inputs.data import Labels, as_given
 from jaxreg._jax.records import is_traced
 from jaxreg._model.fit import REFERENCE, fit_or_raise
@@ -28,10 +29,6 @@ from jaxreg.formula._robust import RobustFit
 from jaxreg.formula._rounding import check_rounding
 from jaxreg.formula._tables import contrast_table, estimate_table, interval, labels
 from jaxreg.formula._wording import of_formulas
-
-if TYPE_CHECKING:
-    from jaxreg._inference.hypotheses import FTest
-    from jaxreg._inference.robust import Sandwich
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

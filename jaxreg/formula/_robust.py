@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
+from jaxreg._inference.robust import Sandwich
 from jaxreg._report.table import Table, Tabular
 
 if TYPE_CHECKING:
-    from jaxreg._inference.robust import Sandwich
     from jaxreg.formula._fit import Fit
 
 _OF_SANDWICH = "coef", "se", "df", "t", "p_values", "log_p_values", "interval", "status", "ok"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from numpyro.infer import MCMC
 from scipy import stats
 
@@ -25,9 +26,6 @@ from jaxreg._report.table import listing
 from jaxreg.mcmc._collapsed import Block, at_each_draw
 from jaxreg.mcmc._draws import as_chains
 from jaxreg.mcmc._model import pose
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 
 def to_arviz(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+from jaxtyping import Array, ArrayLike
 from numpyro import handlers
 
 from jaxreg._inference.evidence import evidence_error, misfit
@@ -25,9 +26,6 @@ from jaxreg._model.diagnosis import FitError
 from jaxreg._model.fit import fit_data
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike
 
 T = TypeVar("T")
 

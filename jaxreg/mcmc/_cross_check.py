@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from numpyro.infer import NUTS
 from numpyro.infer.util import log_density
 from scipy.linalg import solve_triangular
@@ -23,9 +24,6 @@ from jaxreg._model.posterior import names_of
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg.mcmc._compare import Report, compare
 from jaxreg.mcmc._model import Problem, pose, sites
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 STEPS_AT_A_TIME = 100
 

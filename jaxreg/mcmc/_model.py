@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jaxtyping import Array, ArrayLike, Float
 from numpyro.distributions import constraints, transforms
 
 from jaxreg._arithmetic.reductions import matmul
@@ -21,9 +22,6 @@ from jaxreg._jax.records import is_traced
 from jaxreg._model.conjugate import Penalising
 from jaxreg._model.fit import REFERENCE
 from jaxreg._model.priors import GPrior, Prior, as_prior
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Float
 
 
 class Fixed(NamedTuple):

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 from jaxreg._distributions.multivariate_t import MultivariateT
 from jaxreg._distributions.student_t import TFamily
 from jaxreg._inputs.arrays import as_floats
 from jaxreg._inputs.names import coefficient_names
 from jaxreg._least_squares.status import Status
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
 
 Methods = Mapping[str, Callable[..., Any]]
 

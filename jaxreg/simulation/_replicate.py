@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxreg._inputs.arrays import as_floats
 from jaxreg._inputs.data import Given, as_given
@@ -19,9 +20,6 @@ from jaxreg._model.fit import fit_by
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior
 from jaxreg.simulation._methods import Methods, Reading, estimand_names, read
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
 
 EXPECTED = (
     "generate must return (X, y, true_coef), or Replicate(X, y, true_coef, weights=, mask=), "

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
 from jaxreg._inputs.options import as_count, as_flag
@@ -22,9 +23,6 @@ from jaxreg.simulation._replicate import Outcome, Protocol
 from jaxreg.simulation._study import Study, study_of
 from jaxreg.simulation._tables import HEADINGS
 from jaxreg.simulation._tally import Tally
-
-if TYPE_CHECKING:
-    from jaxtyping import PRNGKeyArray
 
 MAX_REPLICATES = 2 * 10**9
 

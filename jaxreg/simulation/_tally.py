@@ -8,20 +8,18 @@ units, since one method's values may be wild just where the other fails.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool
 
 from jaxreg._arithmetic.double import power_of_two_above
 from jaxreg._arithmetic.reductions import largest_magnitude, reduce_each
 from jaxreg._least_squares.status import Status
 from jaxreg.simulation._replicate import Outcome
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool
 
 # The powers (i, j) of a pair that the errors of means and variances need; (j, i) follows from the
 # reversed pair. Each group shares a loop, and a GPU has no room for all eight in one.
