@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._distributions.univariate import Univariate
 from jaxreg._jax.records import record
-from jaxreg._special import variance_ratio
+from jaxreg._special import host_tails, variance_ratio
 from jaxreg._special.gamma_draws import unit_gamma
 
 
@@ -84,6 +84,8 @@ class F(ScaledF):
     df1: Float[Array, "..."]
     df2: Float[Array, "..."]
 
+    _ON_HOST = ("_p_value",)
+
     def __init__(self, df1: ArrayLike, df2: ArrayLike):
         self._initialise("positive df1 and df2", df1=df1, df2=df2)
 
@@ -92,6 +94,13 @@ class F(ScaledF):
 
     def _form(self) -> tuple[Array, Array, Array]:
         return self.df1 / 2, self.df2 / 2, jnp.ones_like(self.df1)
+
+    def _p_value(self, x: Array) -> tuple[Array, Array]:
+        """With its log."""
+        if not isinstance(x, Array):
+            return host_tails.f_area(x, self.df1, self.df2)
+        log_p = self._log_sf(x)
+        return jnp.exp(log_p), log_p
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         top, bottom = jax.random.split(key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._distributions.univariate import Univariate
 from jaxreg._jax.records import record, replace, unchecked
-from jaxreg._special import student, variates
+from jaxreg._special import host_tails, student, variates
 
 
 class TFamily(Univariate):
@@ -36,23 +37,35 @@ class TFamily(Univariate):
     def _log_prob(self, x: Array) -> Array:
         return student.log_density(self._standard(x), self.df) - jnp.log(self.scale)
 
+    @property
+    def _tails(self) -> Any:
+        return student if isinstance(self.loc, Array) else host_tails
+
     def _cdf(self, x: Array) -> Array:
-        return student.sf(-self._standard(x), self.df)
+        return self._tails.sf(-self._standard(x), self.df)
 
     def _sf(self, x: Array) -> Array:
-        return student.sf(self._standard(x), self.df)
+        return self._tails.sf(self._standard(x), self.df)
 
     def _log_cdf(self, x: Array) -> Array:
-        return student.log_sf(-self._standard(x), self.df)
+        return self._tails.log_sf(-self._standard(x), self.df)
 
     def _log_sf(self, x: Array) -> Array:
-        return student.log_sf(self._standard(x), self.df)
+        return self._tails.log_sf(self._standard(x), self.df)
+
+    def _p_value(self) -> Array:
+        """Of zero."""
+        return 2 * self._tails.sf(abs(self.loc) / self.scale, self.df)
+
+    def _log_p_value(self) -> Array:
+        log_p = math.log(2) + self._tails.log_sf(abs(self.loc) / self.scale, self.df)
+        return log_p.clip(max=0)
 
     def _quantile(self, q: Array) -> Array:
-        return self.loc - self.scale * student.isf(q, self.df)
+        return self.loc - self.scale * self._tails.isf(q, self.df)
 
     def _interval(self, tail: Array) -> tuple[Array, Array]:
-        reach = self.scale * student.isf(tail, self.df)
+        reach = self.scale * self._tails.isf(tail, self.df)
         return self.loc - reach, self.loc + reach
 
 
@@ -70,6 +83,17 @@ class StudentT(TFamily):
     loc: Float[Array, "..."]
     scale: Float[Array, "..."]
     _status: Float[Array, "..."] = dataclasses.field(repr=False)  # see `status_like`
+
+    _ON_HOST = (
+        "_cdf",
+        "_sf",
+        "_log_cdf",
+        "_log_sf",
+        "_p_value",
+        "_log_p_value",
+        "_quantile",
+        "_interval",
+    )
 
     def __init__(self, df: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0):
         rule = "a positive df, a finite loc and a positive, finite scale"

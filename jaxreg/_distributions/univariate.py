@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +13,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
-from jaxreg._jax.records import unchecked
+from jaxreg._jax.records import is_traced, unchecked
+from jaxreg._jax.transfers import SMALL, is_small, to_device
+from jaxreg._special.host_tails import OutOfReach
 
 
 class Univariate:
@@ -20,6 +23,8 @@ class Univariate:
 
     A family supplies the methods with a leading underscore, and they see only valid values.
     """
+
+    _ON_HOST: tuple[str, ...] = ()  # the methods that also work on NumPy arrays
 
     @classmethod
     def _of(cls, **parameters: Any) -> Self:
@@ -77,7 +82,7 @@ class Univariate:
         (q,) = as_parameters(q=q)
         outside = (known(q) < 0) | (known(q) > 1)
         require(~outside, "q must be a probability, from 0 to 1, as in quantile(0.975).", q=q)
-        return evaluate(self, "_checked_quantile", q)
+        return evaluate(self, "_quantile", jnp.where(outside, jnp.nan, q) if is_traced(q) else q)
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         """The `(lower, upper)` that leave `(1 - level) / 2` in each tail."""
@@ -97,9 +102,6 @@ class Univariate:
 
     def _point(self, x: Any) -> Array:
         return as_parameters(x=x)[0]
-
-    def _checked_quantile(self, q: Array) -> Array:
-        return self._quantile(jnp.where((q >= 0) & (q <= 1), q, jnp.nan))
 
     if TYPE_CHECKING:
 
@@ -127,8 +129,8 @@ def as_shape(shape: int | tuple[int, ...]) -> tuple[int, ...]:
 
 
 def common_type(*arrays: Array) -> np.dtype:
-    strong = [a.dtype for a in arrays if not a.weak_type] or [a.dtype for a in arrays]
-    return max(strong, key=lambda dtype: dtype.itemsize)
+    strong = [a for a in arrays if not getattr(a, "weak_type", False)] or arrays
+    return max((a.dtype for a in strong), key=lambda dtype: dtype.itemsize)
 
 
 def _without_invalid(distribution: Univariate, *arguments: Array) -> tuple[Any, Any, Array]:
@@ -144,7 +146,27 @@ def _without_invalid(distribution: Univariate, *arguments: Array) -> tuple[Any, 
 
 
 def evaluate(distribution: Univariate, method: str, *arguments: Array) -> Any:
-    return _evaluate(distribution._alone(), method, *arguments)
+    distribution = distribution._alone()
+    if method in distribution._ON_HOST:
+        with contextlib.suppress(OutOfReach):
+            return _evaluate_on_host(distribution, method, *arguments)
+    return _evaluate(distribution, method, *arguments)
+
+
+def _evaluate_on_host(distribution: Univariate, method: str, *arguments: Any) -> Any:
+    leaves, structure = jax.tree.flatten((distribution, arguments))
+    arrays = [leaf for leaf in leaves if not isinstance(leaf, float)]  # the rest is a tail's area
+    if (
+        not is_small(*arrays)
+        or np.broadcast(*(leaves := list(map(np.asarray, leaves)))).size > SMALL
+    ):
+        raise OutOfReach
+    dtype = jax.dtypes.canonicalize_dtype(common_type(*arrays))
+    distribution, arguments = jax.tree.unflatten(structure, [leaf.astype(float) for leaf in leaves])
+    valid = functools.reduce(operator.and_, distribution._validity())
+    with np.errstate(all="ignore"):
+        result = getattr(distribution, method)(*arguments)
+        return to_device(jax.tree.map(lambda a: np.where(valid, a, np.nan).astype(dtype), result))
 
 
 @functools.partial(jax.jit, static_argnums=1)

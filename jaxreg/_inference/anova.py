@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxreg._inference.hypotheses import judged_by_f
+from jaxreg._inference.hypotheses import Ratio, judged, ratio_of
 from jaxreg._inputs.options import as_indices
-from jaxreg._jax.records import record, replace, static
+from jaxreg._jax.records import record, static
 from jaxreg._model.batch import batched, nan_unless
+from jaxreg._model.padding import Padding, sharing
 from jaxreg._model.posterior import (
     Posterior,
     as_reference,
@@ -103,37 +104,60 @@ def anova(post: Any, *, terms: Sequence[Sequence[int]] | None = None) -> Anova:
         raise ValueError("Index 0 is the intercept, which is no term. The slopes start at 1.")
     if not all(groups):
         raise ValueError("Every term needs at least one index, as in terms=[[1], [2, 3]].")
-    return replace(_anova(post, groups), names=post.names, term_names=tuple(own) or None)
-
-
-@functools.partial(batched, static=(1,))
-def _anova(post: Posterior, terms: Terms) -> Anova:
-    listed = [j - post.intercept for term in terms for j in term]
-    order = sorted(set(range(n_predictors(post))) - set(listed)) + listed
-    effects = (factor_of(post) if order == sorted(order) else refactored(post, order)).effects
-    owner = np.repeat(np.arange(len(terms)), [len(term) for term in terms])
-
-    def by_term(values: Array) -> Array:
-        return (
-            jnp.zeros(len(terms), values.dtype)
-            .at[owner]
-            .add(values[len(order) - len(listed) :] ** 2)
-        )
-
-    sizes = by_term(post.columns[np.array(order, int)].astype(effects.dtype))
-    test = judged_by_f(post, by_term(standard_effects(post, effects)), sizes)
-    residual = post.df * post.s**2
+    slopes = [j - post.intercept for j in listed]
+    order = sorted(set(range(n_predictors(post))) - set(slopes)) + slopes
+    owner = np.full(len(order), len(groups), np.int32)
+    owner[len(order) - len(slopes) :] = np.repeat(range(len(groups)), list(map(len, groups)))
+    layout = Layout(np.zeros(len(groups), post.s.dtype), owner)
+    ratio, sum_sq, residual, total = (
+        _in_their_own_order(post, layout, None)
+        if order == sorted(order)
+        else _sums_of_squares(post, layout, tuple(order))
+    )
+    test = judged(ratio)
     return Anova(
         df=test.df1,
-        sum_sq=nan_unless(has_estimates(post), by_term(effects)),
+        sum_sq=sum_sq,
         statistic=test.statistic,
         p_value=test.p_value,
         log_p_value=test.log_p_value,
-        residual_df=post.df,
+        residual_df=test.df2,
         residual_sum_sq=residual,
-        total_sum_sq=residual + (effects**2).sum(),
-        terms=terms,
+        total_sum_sq=total,
+        terms=groups,
         intercept=post.intercept,
-        names=None,
-        term_names=None,
+        names=post.names,
+        term_names=tuple(own) or None,
     )
+
+
+class Layout(NamedTuple):
+    zeros: Float[Array | np.ndarray, " terms"]
+    owner: Int[Array | np.ndarray, " p"]  # each slope's term, in the order that they enter
+
+
+@functools.partial(batched, static=(2,))
+def _sums_of_squares(
+    post: Posterior, layout: Layout, order: tuple[int, ...] | None
+) -> tuple[Ratio, Array, Array, Array]:
+    """The terms' tests and sums, the residual's sum, and the total."""
+    effects = (factor_of(post) if order is None else refactored(post, list(order))).effects
+    columns = post.columns if order is None else post.columns[np.array(order)]
+
+    def by_term(values: Array) -> Array:
+        return jnp.asarray(layout.zeros).at[layout.owner].add(values**2, mode="drop")
+
+    sizes, residual = by_term(columns.astype(effects.dtype)), post.df * post.s**2
+    return (
+        ratio_of(post, by_term(standard_effects(post, effects)), sizes),
+        nan_unless(has_estimates(post), by_term(effects)),
+        residual,
+        residual + (effects**2).sum(),
+    )
+
+
+def _padded(padding: Padding, layout: Layout) -> Layout:
+    return Layout(padding.grown(layout.zeros, "n"), padding.grown(layout.owner, "p"))
+
+
+_in_their_own_order = sharing(_sums_of_squares, _padded, static=(2,))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxreg._arithmetic.triangular import norm
 from jaxreg._distributions.multivariate_t import MultivariateT, squared_distance
 from jaxreg._distributions.scaled_f import F
 from jaxreg._distributions.student_t import StudentT
+from jaxreg._distributions.univariate import evaluate
 from jaxreg._inference.prediction import raise_if_blurred, status_of_answer
 from jaxreg._inference.robust import Sandwich, fit_of, robust_contrast
 from jaxreg._inputs.arrays import as_floats, as_numbers, known, require
@@ -27,6 +28,7 @@ from jaxreg._inputs.options import as_indices
 from jaxreg._jax.records import is_traced, record, replace, show
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
 from jaxreg._model.batch import batched, nan_unless
+from jaxreg._model.padding import sharing
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
@@ -112,7 +114,7 @@ def f_test(
         if not chosen:
             raise ValueError("There is nothing to test. Give some indices, as in indices=[0].")
         if indices is None and isinstance(value, int | float) and value == 0 and not robust:
-            return _overall_test(post)
+            return judged(_overall_ratio(post))
         L = np.eye(k)[list(chosen)]
     (rows, eps, independent), (target,) = _as_contrasts(L, post), as_floats(value=value)
     if target.shape not in ((), rows.high.shape[:1]):
@@ -121,8 +123,8 @@ def f_test(
         )
     require(abs(known(target)) < np.inf, "value must be finite.", value=target)
     if not robust:
-        return _f_test(post, rows, eps, independent, target)
-    test = _robust_test(robust, _contrast(post, rows, eps, independent)[0], target)
+        return judged(_ratio(post, rows, eps, independent, target))
+    test = judged(_robust_ratio(robust, _contrast(post, rows, eps, independent)[0], target))
     if is_traced(test) or test.df1.ndim or not (robust.ok and np.isnan(test.statistic)):
         return test
     if robust.kind == "clusters" and test.df1 > test.df2:
@@ -130,7 +132,7 @@ def f_test(
             f"{test.df2 + 1:g} clusters can test at most {test.df2:g} restrictions at once, not "
             f"{test.df1:g}. Test fewer, with indices= or L=."
         )
-    if not jnp.isnan(_f_test(post, rows, eps, independent, target).statistic):
+    if not np.isnan(_ratio(post, rows, eps, independent, target).statistic):
         raise ValueError(
             "The sandwich has no spread in some combination of these restrictions, as when they "
             "test the clusters' own effects. Leave those out of the test, or test the fit itself."
@@ -138,26 +140,47 @@ def f_test(
     return test
 
 
-def judged_by_f(post: Posterior, square: Array, df1: Any) -> FTest:
+def overall_test(result: Posterior | Sandwich) -> FTest:
+    """Like `f_test(result)`, but NaN where a sandwich cannot test them all at once."""
+    if not isinstance(result, Sandwich):
+        return f_test(result)
+    post = result.fit
+    law = _contrast(post, *_as_contrasts(np.eye(n_coefficients(post))[post.intercept :], post))[0]
+    return judged(_robust_ratio(result, law, np.zeros((), post.s.dtype)))
+
+
+class Ratio(NamedTuple):
+    """An F test, short of its tail area."""
+
+    statistic: Array
+    law: F
+    df2: Array  # NaN if the fit failed
+
+
+def judged(ratio: Ratio) -> FTest:
+    p_values = evaluate(ratio.law, "_p_value", ratio.statistic)
+    return FTest(ratio.statistic, ratio.law.df1, ratio.df2, *p_values)
+
+
+def ratio_of(post: Posterior, square: Array, df1: Any) -> Ratio:
     """From squared distances in units of `s`, each over `df1` dimensions."""
-    return _judged(post.ok, square, jnp.asarray(df1, square.dtype), df_of(post), post.df)
+    return _as_ratio(post.ok, square, jnp.asarray(df1, square.dtype), df_of(post), post.df)
 
 
-def _judged(ok: Array, square: Array, df1: Array, safe_df2: Array, df2: Array) -> FTest:
+def _as_ratio(ok: Array, square: Array, df1: Array, safe_df2: Array, df2: Array) -> Ratio:
     statistic = nan_unless(ok & (df1 > 0), square / jnp.maximum(df1, 1))
-    log_p = F._of(df1=df1, df2=safe_df2).log_sf(statistic)
-    return FTest(statistic, df1, df2, jnp.exp(log_p), log_p)
+    return Ratio(statistic, F._of(df1=df1, df2=safe_df2), df2)
 
 
 @jax.jit
-def _robust_test(robust: Sandwich, law: MultivariateT, value: Array) -> FTest:
+def _robust_ratio(robust: Sandwich, law: MultivariateT, value: Array) -> Ratio:
     rank = (law.factor != 0).any(-1).sum(-1, law.loc.dtype)
     law = robust_contrast(robust, law)
     square, *_, valid = squared_distance(
         law, jnp.broadcast_to(value.astype(rank.dtype), law.loc.shape)
     )
     has_enough = robust.kind != "clusters" or rank <= law.df
-    return _judged(valid & has_enough, square, rank, law.df, robust.df)
+    return _as_ratio(valid & has_enough, square, rank, law.df, robust.df)
 
 
 def _as_contrasts(L: Any, post: Posterior) -> tuple[Double, Array | None, Any]:
@@ -223,16 +246,17 @@ _contrast = batched(_linear)
 
 
 @batched
-def _f_test(
+def _ratio(
     post: Posterior, L: Double, eps: Array | None, independent: Array, value: Array
-) -> FTest:
+) -> Ratio:
     value = jnp.broadcast_to(value.astype(post.s.dtype), len(L.high))
     square, _, rank, valid = squared_distance(_linear(post, L, eps, independent)[0], value)
-    return judged_by_f(post, nan_unless(valid, square), rank)
+    return ratio_of(post, nan_unless(valid, square), rank)
 
 
+@sharing
 @batched
-def _overall_test(post: Posterior) -> FTest:
-    return judged_by_f(
+def _overall_ratio(post: Posterior) -> Ratio:
+    return ratio_of(
         post, total(standard_effects(post, factor_of(post).effects) ** 2), n_slopes_in(post)
     )

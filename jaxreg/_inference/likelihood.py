@@ -18,6 +18,7 @@ from jaxreg._jax.records import record, replace, show
 from jaxreg._least_squares.sums import Sums
 from jaxreg._model.batch import batched, compiled, each_member, nan_unless
 from jaxreg._model.moments import in_full
+from jaxreg._model.padding import sharing
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
@@ -118,6 +119,7 @@ def _log_likelihood(post: Posterior, deviance: Array, phi: Array) -> Array:
     return nan_unless(valid, (n * jnp.log(phi / (2 * math.pi)) + log_weights - phi * deviance) / 2)
 
 
+@sharing
 @batched
 def _fit_statistics(post: Posterior) -> FitStatistics:
     n, parameters = post.moments.count, n_slopes_in(post) + int(post.intercept) + 1

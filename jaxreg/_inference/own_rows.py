@@ -19,6 +19,7 @@ from jaxreg._jax.records import is_traced
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.factor import Factor
 from jaxreg._model.batch import compiled, each_member
+from jaxreg._model.padding import Padding, sharing
 from jaxreg._model.posterior import (
     Posterior,
     factor_of,
@@ -61,7 +62,9 @@ def on_own_rows(
             f"y has {data.y.shape[1]} columns, but the posterior's batch shape is "
             f"{post.status.shape}. Pass the y that was fitted."
         )
-    result, agreements = _over_batch(function, post, data, extra)
+    result, agreements = (_over_batch if extra is not None else _padded)(
+        post, data, function, extra
+    )
     if not is_traced(agreements):
         faults = ("number of rows", "weights", "means and residuals")
         for what, agrees in zip(faults, jax.device_get(agreements), strict=True):
@@ -74,9 +77,9 @@ def on_own_rows(
     return result
 
 
-@functools.partial(compiled, static=(0,))
+@functools.partial(compiled, static=(2,))
 def _over_batch(
-    function: Callable[..., Any], post: Posterior, data: Data, extra: Any
+    post: Posterior, data: Data, function: Callable[..., Any], extra: Any
 ) -> tuple[Any, list[Array]]:
     weights, (x_digits, y_digits) = data.row_weights(), data.digits or (None, None)
     w = jnp.ones(len(data.X), post.s.dtype) if weights is None else weights.astype(post.s.dtype)
@@ -113,3 +116,6 @@ def _over_batch(
         jax.tree.map(lambda leaf: leaf[:, None], y_digits),
     )
     return each_member(of_member, post.status.shape, post, own)
+
+
+_padded = sharing(_over_batch, Padding.data, static=(2,))

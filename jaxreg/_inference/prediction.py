@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from jaxreg._jax.records import is_traced, unchecked
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import batched, nan_unless
+from jaxreg._model.padding import Padding, sharing
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
@@ -190,6 +192,15 @@ def _safe_s(post: Posterior) -> Array:
     return jnp.where(has_estimates(post), post.s, 1)
 
 
+def _padded(padding: Padding, rows: NewRows) -> NewRows:
+    """With NaN, so that the new rows count as incomplete and never as blurred."""
+    X, w = padding.grown(rows.X, "np"), rows.weights
+    X[padding.n :] = np.nan
+    w = w if w is None else padding.grown(np.broadcast_to(w, padding.n), "n", np.nan)
+    return NewRows(X, padding.digits(rows.digits), w)
+
+
+@functools.partial(sharing, pad=_padded)
 @batched
 def _predict(post: Posterior, rows: NewRows) -> tuple[Any, Array | None]:
     loc, of_mean, own, valid, is_blurred = _rowwise(post, rows)

@@ -6,23 +6,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxreg._inference.hypotheses import f_test
+from jaxreg._inference.hypotheses import overall_test
 from jaxreg._inference.likelihood import fit_statistics
 from jaxreg._inference.robust import Sandwich, fit_of
 from jaxreg._inference.sandwich import MESSAGES
 from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._jax.records import is_traced, replace
 from jaxreg._least_squares.status import Status
-from jaxreg._model.batch import compiled
 from jaxreg._model.diagnosis import explain
-from jaxreg._model.marginals import Marginals
 from jaxreg._model.posterior import (
     Posterior,
     as_posterior,
     labels_of,
+    mask_of_columns,
     n_predictors,
     names_of,
     status_counts,
@@ -59,12 +57,11 @@ def summary(
     F = 31.84 on 1 and 2 df, p = 0.0300
     """
     result, post = post, as_posterior(fit_of(post))
-    if is_traced(result):
+    if is_traced((result.coef, result.se, result.status)):
         raise TypeError("summary needs concrete numbers. Call it outside jit, vmap and grad.")
     labels = names_of(post, names)
-    numbers = _robust_numbers if isinstance(result, Sandwich) else _numbers
-    found = jax.device_get(numbers(result, result.interval(level)))
-    coef, se, lower, upper, t, log_p = np.moveaxis(found["rows"], -2, 0)
+    numbers = result.coef, result.se, *result.interval(level), result.t, result.log_p_values
+    coef, se, lower, upper, t, log_p = map(np.asarray, numbers)
     p = np.exp(log_p.astype(float))
     ends = dict(zip(interval_headings(level), (lower, upper), strict=True))
     columns = long_form(post.status.shape, "term", labels, coef=coef, se=se, **ends, t=t, p=p)
@@ -84,31 +81,13 @@ def summary(
             shown,
             ["p"],
         )
-    title = f"Linear regression on {number(found['count'].item())} rows, {model}"
-    return Table(title, columns, _notes(post, result.status, found, labels), shown, ["p"])
-
-
-@compiled
-def _numbers(post: Posterior, interval: tuple[Any, Any]) -> dict[str, Any]:
-    found = {"rows": _rows(post, interval), "count": post.moments.count}
-    if isinstance(post.prior, Reference):
-        found["statistics"] = fit_statistics(post)
-    return found | ({"test": f_test(post)} if n_predictors(post) else {})
-
-
-@jax.jit
-def _robust_numbers(robust: Sandwich, interval: tuple[Any, Any]) -> dict[str, Any]:
-    found = _numbers(robust.fit, interval) | {"rows": _rows(robust, interval), "df": robust.df}
-    return found | ({"test": f_test(robust)} if "test" in found else {})
-
-
-def _rows(result: Marginals, interval: tuple[Any, Any]) -> Any:
-    return jax.numpy.stack([result.coef, result.se, *interval, result.t, result.log_p_values], -2)
+    title = f"Linear regression on {number(float(post.moments.count))} rows, {model}"
+    return Table(title, columns, _notes(result, post, labels), shown, ["p"])
 
 
 def _reason(post: Posterior, status: Any, labels: list[str]) -> str:
     """A sandwich can fail where its fit has not."""
-    if post.ok:
+    if not int(post.status):
         return MESSAGES[Status(int(status))]
     return explain(post, names=labels[post.intercept :])
 
@@ -121,29 +100,29 @@ def _batch_notes(post: Posterior, status: Any, labels: list[str]) -> list[str]:
     return notes
 
 
-def _notes(post: Posterior, status: Any, found: dict[str, Any], labels: list[str]) -> list[str]:
-    if status != Status.OK:
-        return [f"{Status(int(status)).name}: {_reason(post, status, labels)}"]
+def _notes(result: Posterior | Sandwich, post: Posterior, labels: list[str]) -> list[str]:
+    if status := int(result.status):
+        return [f"{Status(status).name}: {_reason(post, status, labels)}"]
 
     def show(value: Any, digits: int = 4) -> str:
         return number(float(value), digits)
 
     notes = [f"s = {show(post.s)} on {show(post.df)} df"]
-    if "df" in found:
-        notes = [f"T on {show(found['df'])} df"]
-    if "statistics" not in found:
+    if isinstance(result, Sandwich):
+        notes = [f"T on {show(result.df)} df"]
+    if not isinstance(post.prior, Reference):
         notes.append(f"log evidence = {float(post.log_marginal):.2f}")
     elif n_predictors(post):
-        statistics, about = found["statistics"], "" if post.intercept else " (about zero)"
+        statistics, about = fit_statistics(post), "" if post.intercept else " (about zero)"
         notes.append(f"R²{about} = {show(statistics.r2)}, adjusted {show(statistics.adj_r2)}")
-    if n_predictors(post) and found["test"].df1 and not np.isnan(found["test"].statistic):
-        test = found["test"]
+    if n_predictors(post) and not np.isnan((test := overall_test(result)).statistic):
         df = f"{show(test.df1)} and {show(test.df2)} df"
         p = tail_area(math.exp(test.log_p_value))
         notes.append(f"F = {show(test.statistic)} on {df}, p {p if '<' in p else f'= {p}'}")
-    coef, se = np.abs(found["rows"][:2])
+    coef, se = np.abs(np.asarray(result.coef)), np.asarray(result.se)
     if rounded := [labels[j] for j in np.flatnonzero(np.spacing(coef) > se / 2) if se[j]]:
         notes.append(f"In {coef.dtype}, rounding is not small beside the se of {listing(rounded)}")
-    if left_out := [labels[post.intercept + j] for j in np.flatnonzero(~np.asarray(post.columns))]:
+    is_out = [] if (columns := mask_of_columns(post)) is None else ~np.asarray(columns)
+    if left_out := [labels[post.intercept + j] for j in np.flatnonzero(is_out)]:
         notes.append(f"Left out: {listing(left_out, most=20)}")
     return notes

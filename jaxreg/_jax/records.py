@@ -37,8 +37,7 @@ def record(cls: type[T]) -> type[T]:
     every_name = names + fixed
 
     def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
-        state = vars(self)
-        return [state[name] for name in names], tuple(state[name] for name in fixed)
+        return [getattr(self, n) for n in names], tuple([getattr(self, n) for n in fixed])
 
     def flatten_with_keys(self: T) -> tuple[list[Any], tuple[Any, ...]]:
         children, statics = flatten(self)
@@ -72,7 +71,7 @@ def roles(tree: Any, is_shared: bool = False) -> Any:
 
 def replace(self: T, **changes: Any) -> T:
     """A copy of a record, with some fields changed."""
-    return unchecked(type(self), **vars(self) | changes)
+    return unchecked(type(self), **(self.__getstate__() or {}) | changes)  # type: ignore[operator]
 
 
 def unchecked(cls: type[T], **fields: Any) -> T:

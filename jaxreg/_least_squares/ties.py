@@ -33,18 +33,14 @@ def tie_rates(window: Window, always: bool) -> tuple[Float[Array, " p"], Float[A
     if n <= (16 if always else FEW_ROWS):
         return window.inward((jnp.ones((p, 1, d), dtype), jnp.ones((1, m, d), dtype)))
     size = min(64, 2 * math.isqrt(n))
-    sample = np.sort(np.random.default_rng(0).choice(n - size, size, replace=False)) + np.arange(
-        size
-    )
-    rows: Any = sample.astype(np.int32)[None]
-    weights = window.weights()
-    if weights is not None:  # spread over the rows before any padding, which is at most half
+    skipped: Any = np.sort(np.random.default_rng(0).choice(n - size, size, replace=False))[None]
+    weights, enough = window.weights(), jnp.full((1, d), size / 4, dtype)
+    if weights is not None:  # spread over the rows before any padding
         position = lax.broadcasted_iota(jnp.int32, weights.shape, 1)
-        used = jnp.maximum(
-            largest_magnitude(jnp.where(weights.astype(bool), position, 0), 1) + 1, n // 2
-        )
-        rows = (np.float32(rows / n) * used.astype(jnp.float32)).astype(jnp.int32)
-    X, Y, some = window.at(rows)
+        used = largest_magnitude(jnp.where(weights.astype(bool), position, 0), 1) + 1
+        skipped = np.float32(skipped / (n - size)) * jnp.maximum(used - size, 0).astype(np.float32)
+        enough = jnp.where(size < used.T, enough, 0)  # or else no row goes unseen
+    X, Y, some = window.at(skipped.astype(np.int32) + np.arange(size, dtype=np.int32)[None])
     Z = jnp.concatenate([X, Y], axis=2).transpose(1, 2, 0)
     counts = jnp.ones((size, 1, d), bool) if some is None else some.astype(bool).transpose(1, 2, 0)
     Z = lax.optimization_barrier(jnp.where(counts, Z, 0))
@@ -62,7 +58,7 @@ def tie_rates(window: Window, always: bool) -> tuple[Float[Array, " p"], Float[A
     rounded, ties = zero_unless(
         ~(is_whole & (distinct * spare_bits >= COINCIDENCE)), (rounded, ties)
     )
-    unseen = jnp.where((rounded > 0) | (seen < size / 4), 2, 0).astype(dtype)
+    unseen = jnp.where((rounded > 0) | (seen < enough), 2, 0).astype(dtype)
     rate = (ties + unseen) / jnp.maximum(seen * (seen - 1), 1)
     if weights is not None and window.is_weighted:
         heaviest = weights.max(1) / jnp.maximum(weights.sum(1), jnp.finfo(dtype).tiny)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,13 @@ import numpy as np
 
 from jaxreg._inputs.data import Labels
 from jaxreg._inputs.names import positions
-from jaxreg._jax.records import is_traced, replace, roles
+from jaxreg._jax.records import is_traced, roles, unchecked
+from jaxreg._model.padding import Trimmed
 
 T = TypeVar("T")
 
 
-class Named:
+class Named(Trimmed):
     """A result that carries the names of its data's columns, as static fields."""
 
     _names: tuple[str, ...] | None
@@ -37,8 +38,12 @@ class Named:
     def _batch(self) -> tuple[int, ...]:
         raise NotImplementedError
 
-    def _labelled(self: T, labels: Labels) -> T:
-        return replace(self, _names=labels.predictors, _responses=labels.responses)
+    def _labelled(self, labels: Labels) -> Self:
+        return self._with_labels(_names=labels.predictors, _responses=labels.responses)
+
+    def _with_labels(self, **changes: Any) -> Self:
+        """Unlike `replace`, it still stands for any padded record."""
+        return unchecked(type(self), **vars(self) | changes)
 
 
 def compiled(function: Callable[..., T], static: tuple[int, ...] = ()) -> Callable[..., T]:

@@ -15,12 +15,14 @@ from jaxreg._inputs.frames import Names
 from jaxreg._inputs.names import by_label
 from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
+from jaxreg._jax.transfers import Packed
 from jaxreg._least_squares.problem import Method, Rows
-from jaxreg._least_squares.tuning import WIDE_PREDICTORS
+from jaxreg._least_squares.tuning import PADDED_COLUMNS, WIDE_PREDICTORS
 from jaxreg._model.batch import compiled, each_member, stored_once
 from jaxreg._model.conjugate import Penalising, is_diagonal
 from jaxreg._model.diagnosis import raise_if_failed
-from jaxreg._model.moments import Moments, as_moments, in_full, moments_of, reduce_rows
+from jaxreg._model.moments import Moments, as_moments, in_full, reduce_rows, reduced
+from jaxreg._model.padding import Padded, Padding
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, Reference, as_prior
 from jaxreg._model.reduction import Independent, each_response, on_rows, one_by_one
@@ -96,16 +98,55 @@ def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = Non
     """`fit`, of checked arguments."""
     data, prior = given.rounded(shift=intercept), prior._matched(given.labels.predictors, intercept)
     columns = as_columns(columns, data.X.shape[1], given.labels.predictors, prior)
-    if is_traced(prior):
+    check_not_empty(data.X.shape[1], intercept)
+    is_usual = (
+        isinstance(prior, Reference) and data.y.ndim == 1 and not isinstance(columns, Independent)
+    )
+    padding = Padding.of(data, prior, columns, with_columns=is_usual)
+    if padding is None:
         post = fit_data(data, prior, intercept, columns)
+    elif is_usual and padding.columns in PADDED_COLUMNS:
+        post = _fit_with_columns_padded(data, padding, intercept, columns)
     else:
         is_wide = _is_wide(data, prior)
         post = on_rows(
-            lambda data, only: _fit(data, prior, intercept, columns, only, is_wide), data, columns
+            lambda data, only: _fit(data, prior, intercept, columns, only, is_wide), data, padding
         )
     post = post._labelled(given.labels)
     raise_if_failed(post, given)
     return post
+
+
+def _fit_with_columns_padded(
+    data: Data, padding: Padding, intercept: bool, columns: Any
+) -> Posterior:
+    wanted = padding.grown(np.ones(padding.p, bool) if columns is None else columns, "p")
+
+    def run(data: Data, only: Method | None) -> tuple[Packed, Array]:
+        return _packed_fit(data, intercept, wanted, only)
+
+    packed = on_rows(run, data, padding)
+    if is_traced(packed):  # constants, inside a transformation
+        return fit_data(data, REFERENCE, intercept, columns)
+    padded, at = Padded(packed, padding, intercept), packed.layout.indices
+    fixed = {"_rows": None, "_dtype": data.X.dtype.name, "_names": None, "_responses": None}
+    return Posterior._standing_for(
+        padded,
+        at,
+        **padded.read({name: getattr(at, name) for name in ("coef", "se", "s", "status", "_df")}),
+        **({"_columns": None} if columns is None else {}),
+        moments=Moments._standing_for(padded, at.moments, **fixed),
+        prior=REFERENCE,
+        intercept=intercept,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 3))
+def _packed_fit(
+    data: Data, intercept: bool, columns: Array, only: Method | None
+) -> tuple[Packed, Array]:
+    post, is_settled = _fit(data, REFERENCE, intercept, columns, only, False)
+    return Packed.of(post), is_settled
 
 
 def fit_data(data: Data, prior: Prior, intercept: bool, columns: Any = None) -> Posterior:
@@ -114,7 +155,7 @@ def fit_data(data: Data, prior: Prior, intercept: bool, columns: Any = None) -> 
     only_the_prior_varies = is_traced(prior) and not is_traced(data) and columns is None
     if only_the_prior_varies and not is_wide and jax.sharding.get_abstract_mesh().empty:
         with jax.core.eval_context():  # now, and not at each step of a sampler or an optimiser
-            summed = on_rows(moments_of, data)
+            summed = reduced(data)
         return _update_batch(summed, prior, intercept, None, None)[0]
     return _fit(data, prior, intercept, columns, None, is_wide)[0]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import jax
@@ -12,6 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxreg._distributions.student_t import StudentT
 from jaxreg._distributions.univariate import as_tail, evaluate
+from jaxreg._jax.records import unchecked
+from jaxreg._jax.transfers import on_host_if_small, to_device
 
 
 class Marginals:
@@ -30,21 +31,30 @@ class Marginals:
     @property
     def t(self) -> Float[Array, " k"]:
         """`coef / se`."""
-        return _t(self.coef, self.se)
+        coef, se = on_host_if_small(self.coef, self.se)
+        if isinstance(coef, Array):
+            return _t(coef, se)
+        with np.errstate(all="ignore"):
+            return to_device(np.where(se > 0, coef / se, np.nan))
 
     @property
     def p_values(self) -> Float[Array, " k"]:
         """For each coefficient, the mass with less density than at zero: `2 P(T > |t|)`."""
-        return _p_values(self._df, self.coef, self.se)
+        return evaluate(self._each, "_p_value")
 
     @property
     def log_p_values(self) -> Float[Array, " k"]:
         """Their logs, which keep their digits where a p-value would round to 0."""
-        return _log_p_values(self._df, self.coef, self.se)
+        return evaluate(self._each, "_log_p_value")
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
         """`(lower, upper)` for each coefficient: equal-tailed and of highest density at once."""
-        return _interval(self._df, self.coef, self.se, as_tail(as_scalar_level(level)))
+        return evaluate(self._each, "_interval", as_tail(as_scalar_level(level)))
+
+    @property
+    def _each(self) -> StudentT:
+        df, coef, se = on_host_if_small(self._df, self.coef, self.se)
+        return unchecked(StudentT, df=df[..., None], loc=coef, scale=se, _status=None)
 
 
 def as_scalar_level(level: ArrayLike) -> Any:
@@ -54,25 +64,6 @@ def as_scalar_level(level: ArrayLike) -> Any:
     return level
 
 
-def _marginals(df: Array, coef: Array, se: Array) -> StudentT:
-    return StudentT._of(df=df[..., None], loc=coef, scale=se)
-
-
 @jax.jit
 def _t(coef: Array, se: Array) -> Array:
     return jnp.where(se > 0, coef / jnp.where(se > 0, se, 1), jnp.nan)
-
-
-@jax.jit
-def _p_values(df: Array, coef: Array, se: Array) -> Array:
-    return 2 * _marginals(df, jnp.abs(coef), se).cdf(0.0)
-
-
-@jax.jit
-def _log_p_values(df: Array, coef: Array, se: Array) -> Array:
-    return jnp.minimum(math.log(2) + _marginals(df, jnp.abs(coef), se).log_cdf(0.0), 0)
-
-
-@jax.jit
-def _interval(df: Array, coef: Array, se: Array, tail: Array) -> tuple[Array, Array]:
-    return evaluate(_marginals(df, coef, se), "_interval", tail)

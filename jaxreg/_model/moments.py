@@ -22,6 +22,7 @@ from jaxreg._least_squares.problem import Method, Rows, Solution
 from jaxreg._least_squares.solve import solve
 from jaxreg._least_squares.sums import Columns, Sums, bordered, combine
 from jaxreg._model.batch import Named, batched, compiled, each_member, member, stored_once
+from jaxreg._model.padding import Padding
 from jaxreg._model.reduction import each_response, on_rows, posed, tally
 
 
@@ -103,7 +104,7 @@ def moments(
     [2. 5.]
     """
     given = as_given(X, y, weights, mask)
-    own = on_rows(moments_of, given.rounded(shift=True))
+    own = reduced(given.rounded(shift=True))
     return (own if axis_name is None else fold(_merge, from_all(own, axis_name)))._labelled(
         given.labels
     )
@@ -151,7 +152,8 @@ def discount(moments: Moments, factor: ArrayLike) -> Moments:
 def as_moments(value: Any, example: str) -> Moments:
     if not isinstance(value, Moments):
         raise TypeError(f"Expected Moments, as in {example}. Got {type(value).__name__}.")
-    if jax.dtypes.canonicalize_dtype(value._sums.x.unit.dtype) != value._dtype == "float64":
+    leaf = value._padded.packed.numbers if value._padded else value._sums.x.unit
+    if value._dtype == "float64" and jax.dtypes.canonicalize_dtype(leaf.dtype) != np.float64:
         raise TypeError(
             "This result was made in float64, and JAX would round it, or did when it was loaded. "
             f"{USE_FLOAT64}. Then load it again."
@@ -169,11 +171,11 @@ def in_full(moments: Moments) -> Moments:
 
 @compiled
 def _from_own_rows(batch: Moments) -> Moments:
-    def reduced(one: Moments) -> Moments:
+    def of_one(one: Moments) -> Moments:
         assert one._rows
         return reduce_rows(one._rows, True, ~one._sums.is_absent)[0]
 
-    return stored_once(each_member(reduced, batch._batch, batch), batch)
+    return stored_once(each_member(of_one, batch._batch, batch), batch)
 
 
 def reduce_rows(
@@ -194,6 +196,10 @@ def moments_of(data: Data, only: Method | None = None) -> tuple[Moments, Array]:
         return reduced, solution.is_settled
 
     return each_response(of_response, data)
+
+
+def reduced(data: Data) -> Moments:
+    return on_rows(moments_of, data, Padding.of(data))
 
 
 def _in_order(piece: Moments, labels: Labels, what: str) -> Moments:

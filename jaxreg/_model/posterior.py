@@ -142,7 +142,7 @@ class Posterior(Named, Marginals):
         return self.moments._labels
 
     def _labelled(self, labels: Labels) -> Posterior:
-        return replace(self, moments=self.moments._labelled(labels))
+        return self._with_labels(moments=self.moments._labelled(labels))
 
 
 def as_posterior(value: Any) -> Posterior:

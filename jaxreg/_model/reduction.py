@@ -15,11 +15,12 @@ from jaxtyping import Array
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import long_total
 from jaxreg._inputs.data import Data
-from jaxreg._jax.devices import is_spread, whatever_the_sharding
+from jaxreg._jax.devices import whatever_the_sharding
 from jaxreg._jax.records import is_traced, replace
 from jaxreg._least_squares.problem import Method, Problem, Rows
-from jaxreg._least_squares.tuning import CPU, PADDED_VALUES
+from jaxreg._least_squares.tuning import CPU
 from jaxreg._model.batch import stored_once
+from jaxreg._model.padding import Padding, unchecked_values
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def each_response(function: Callable[..., T], data: Data, *shared: Any) -> T:
 
     def of_all(data: Data, *shared: Any) -> T:
         if not len(data.X):
-            data = _with_rows(data, 1, jnp)
+            data = _one_row_out(data)
         of_X, of_y = data.digits or (None, None)
         weights = data.row_weights()
         if data.y.ndim == 1:
@@ -91,23 +92,20 @@ class Independent:
         return 0
 
 
-def on_rows(run: Callable[[Data, Method | None], tuple[T, Array]], data: Data, *others: Any) -> T:
-    """`run(data, only)`, which also says whether it is settled.
-
-    In a modest call outside any transformation, compiling takes far longer than running. So its
-    rows are padded to one of a few lengths, which other calls share, and methods come one by one.
-    """
-    (n, p), values = data.X.shape, data.X.size + data.y.size
-    if values > PADDED_VALUES or is_traced((data, others)) or is_spread(data):
+def on_rows(
+    run: Callable[[Data, Method | None], tuple[T, Any]], data: Data, padding: Padding | None
+) -> T:
+    """`run(data, only)`, which also says whether it is settled, with any padding."""
+    if padding is None:
         return run(data, None)[0]
-    step = max(32, 2 ** max(n - 1, 1).bit_length() // (1 if n <= 1024 else 8))
-    data = _with_rows(data, max(1, -(-n // step)) * step, np)
-    return one_by_one(functools.partial(run, data), is_small=values * (p + 1) <= CPU.small_work)
+    data = padding.data(data)
+    is_small = (data.X.size + data.y.size) * (padding.columns + 1) <= CPU.small_work
+    return one_by_one(functools.partial(run, data), is_small)
 
 
-def one_by_one(run: Callable[[Method | None], tuple[T, Array]], is_small: bool) -> T:
+def one_by_one(run: Callable[[Method | None], tuple[T, Any]], is_small: bool) -> T:
     """The methods for hard data take most of the time to compile, so try without them."""
-    with jax.debug_nans(False), jax.debug_infs(False):  # failing here says nothing of the data
+    with unchecked_values():
         result, is_settled = run(Method.ONE_PASS)
     if is_traced(is_settled):  # constants, inside a transformation
         return run(None)[0]
@@ -118,14 +116,11 @@ def one_by_one(run: Callable[[Method | None], tuple[T, Array]], is_small: bool) 
     )
 
 
-def _with_rows(data: Data, rows: int, xp: Any) -> Data:
-    weights = data.row_weights(xp)
-    weights = xp.ones(len(data.X), bool) if weights is None else weights
-
-    def pad(array: Any) -> Any:
-        return xp.concatenate(
-            [xp.asarray(array), xp.zeros((rows - len(array), *array.shape[1:]), array.dtype)]
-        )
-
-    weights, mask = (None, pad(weights)) if weights.dtype == bool else (pad(weights), None)
-    return Data(pad(data.X), pad(data.y), weights, mask, data.digits)
+def _one_row_out(data: Data) -> Data:
+    """In place of no rows at all."""
+    weights = data.row_weights()
+    X, y, weights = (
+        jnp.zeros((1, *array.shape[1:]), array.dtype)
+        for array in (data.X, data.y, np.zeros(0, bool) if weights is None else weights)
+    )
+    return Data(X, y, weights, None, data.digits)

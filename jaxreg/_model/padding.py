@@ -1,0 +1,170 @@
+"""How plain calls on modest data share their programs.
+
+Compiling such a call takes thousands of times as long as running it. So its rows and columns are
+padded to one of a few sizes, with the new ones left out of the model, and its results are trimmed
+on the host. No other axis has one of those sizes, so an axis's length says how to trim it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from jaxreg._inputs.data import Data
+from jaxreg._inputs.digits import Digits
+from jaxreg._jax.devices import is_spread
+from jaxreg._jax.records import is_concrete, is_traced, unchecked
+from jaxreg._jax.transfers import Packed, to_device
+from jaxreg._least_squares import tuning
+
+T = TypeVar("T")
+
+
+class Padding(NamedTuple):
+    """`n` rows are padded to `rows`, and `p` predictors to `columns`."""
+
+    n: int
+    p: int
+    rows: int
+    columns: int
+
+    @staticmethod
+    def coarse(n: int, p: int, m: int, with_columns: bool) -> Padding | None:
+        """For `m` responses, if the data are so few that their size hardly counts."""
+        rows = max(_power_of_two(n), tuning.LEAST_PADDED_ROWS)
+        columns = next((size for size in tuning.PADDED_COLUMNS if size >= p), None)
+        if columns is None or rows * (columns + m) > tuning.COARSELY_PADDED_VALUES:
+            return None
+        return Padding(n, p, rows, columns if with_columns else p)
+
+    @staticmethod
+    def of(data: Data, *others: Any, with_columns: bool = False) -> Padding | None:
+        """For a fit, unless it is traced or its data are so many that a copy would count."""
+        (n, p), m = data.X.shape, math.prod(data.y.shape[1:])
+        if n * (p + m) > tuning.PADDED_VALUES or is_traced((data, others)) or is_spread(data):
+            return None
+        step = max(32, _power_of_two(n) // (1 if n <= 1024 else 8))
+        fine = Padding(n, p, max(1, -(-n // step)) * step, p)
+        return Padding.coarse(n, p, m, with_columns) or fine
+
+    def grown(self, array: Any, axes: str, fill: Any = 0) -> np.ndarray:
+        """`axes` has "n" or "p" for each of the array's first axes."""
+        array = np.asarray(array)
+        sizes = [self.rows if axis == "n" else self.columns for axis in axes]
+        whole = np.full((*sizes, *array.shape[len(axes) :]), fill, array.dtype)
+        whole[tuple(map(slice, array.shape))] = array
+        return whole
+
+    def digits(self, of_X: Digits | None) -> Digits | None:
+        if of_X is None or self.p == self.columns:
+            return of_X
+        eps = self.grown(of_X.eps, "p", np.finfo(of_X.eps.dtype).eps)
+        return Digits(of_X.origin.map(lambda word: self.grown(word, "p")), eps)
+
+    def data(self, data: Data) -> Data:
+        weights = data.row_weights(np)
+        weights = self.grown(np.ones(self.n, bool) if weights is None else weights, "n")
+        return Data(
+            self.grown(data.X, "np"),
+            self.grown(data.y, "n"),
+            *((None, weights) if weights.dtype == bool else (weights, None)),
+            data.digits and (self.digits(data.digits[0]), data.digits[1]),  # type: ignore[arg-type]
+        )
+
+    def trimmed(self, array: Any, intercept: bool) -> Any:
+        sizes = {self.rows: self.n, self.columns: self.p}
+        sizes[self.columns + intercept] = self.p + intercept
+        return array[tuple(slice(sizes.get(size)) for size in array.shape)]
+
+
+def _power_of_two(n: int) -> int:
+    return 2 ** max(n - 1, 1).bit_length()
+
+
+class Padded(NamedTuple):
+    """A fit with padded columns, as its program returned it."""
+
+    packed: Packed
+    padding: Padding
+    intercept: bool
+
+    def read(self, indices: Any) -> Any:
+        """A part of `packed.layout.indices`, trimmed and on the device."""
+        host = Packed(np.asarray(self.packed.numbers), self.packed.layout)
+        return to_device(
+            jax.tree.map(lambda i: self.padding.trimmed(host.leaf(i), self.intercept), indices)
+        )
+
+
+class Trimmed:
+    """A record that may stand for a padded one, and then reads each field from it at first use.
+
+    Most fields are never read, and making their arrays would take longer than the fit.
+    """
+
+    _padded: Padded | None = None
+
+    @classmethod
+    def _standing_for(cls: type[T], padded: Padded, indices: T, **known: Any) -> T:
+        return unchecked(cls, _padded=padded, _indices=indices, **known)
+
+    def _field(self, name: str) -> Any:
+        state = vars(self)
+        if "_indices" not in state or name not in vars(state["_indices"]):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return state.setdefault(name, state["_padded"].read(getattr(state["_indices"], name)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and pickles are ordinary records."""
+        return {name: getattr(self, name) for name in vars(vars(self).get("_indices", self))}
+
+
+Trimmed.__getattr__ = Trimmed._field  # type: ignore[attr-defined]  # so that mypy still sees typos
+
+
+def sharing(
+    function: Callable[..., T],
+    pad: Callable[[Padding, Any], Any] | None = None,
+    static: tuple[int, ...] = (),
+) -> Callable[..., T]:
+    """For a compiled `function(post, rows, ...)` to which padding is rows and columns left out.
+
+    `rows` is a tuple whose first entry has one for each row, and `pad` pads it.
+    """
+
+    @functools.partial(jax.jit, static_argnums=static)
+    def of_packed(packed: Packed, *arguments: Any) -> T:
+        return function(packed.unpacked(), *arguments)
+
+    def call(post: Any, *arguments: Any) -> T:
+        padded, n = post._padded, len(arguments[0][0]) if pad else 0
+        is_plain = padded or (is_concrete(post) and not post._batch and not is_spread([post.s]))
+        is_plain = (
+            is_plain and not is_traced(arguments) and not is_spread(jax.tree.leaves(arguments))
+        )
+        padding = Padding.coarse(n, post._p, 1, bool(padded)) if is_plain else None
+        if padding is None:
+            return function(post, *arguments)
+        grown = (pad(padding, arguments[0]), *arguments[1:]) if pad else arguments
+        with unchecked_values():
+            result = of_packed(padded.packed, *grown) if padded else function(post, *grown)
+        if is_traced(result):  # constants, inside a transformation
+            return function(post, *arguments)
+        return to_device(
+            jax.tree.map(lambda leaf: padding.trimmed(np.asarray(leaf), post.intercept), result)
+        )
+
+    return call
+
+
+@contextmanager
+def unchecked_values() -> Iterator[None]:
+    """A NaN in the padding, or from a method that is only tried, says nothing of the data."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        yield
