@@ -77,6 +77,10 @@ class ScaledF(Univariate):
 class F(ScaledF):
     """The ratio of two independent mean squares, on `df1` and `df2` degrees of freedom.
 
+    Args:
+        df1: of the numerator: positive, or an array of such numbers.
+        df2: of the denominator. It broadcasts against `df1`.
+
     >>> print(f"{jaxreg.F(3, 20).sf(3.0984):.4f}")
     0.0500
     """

@@ -75,6 +75,11 @@ class StudentT(TFamily):
 
     `scale` is not the standard deviation, which is `scale * √(df / (df - 2))`.
 
+    Args:
+        df: positive. The three arguments may be arrays that broadcast together.
+        loc: the centre, which is finite.
+        scale: positive and finite.
+
     >>> print(f"{jaxreg.StudentT(10).quantile(0.975):.4f}")
     2.2281
     """

@@ -58,38 +58,91 @@ class Univariate:
         return evaluate(self, "_variance")
 
     def log_prob(self, x: ArrayLike) -> Float[Array, "..."]:
-        """The log density."""
+        """The log density.
+
+        Args:
+            x: points, which broadcast against the parameters.
+
+        >>> print(f"{jaxreg.StudentT(10).log_prob(2.0):.4f}")
+        -2.7945
+        """
         return evaluate(self, "_log_prob", self._point(x))
 
     def cdf(self, x: ArrayLike) -> Float[Array, "..."]:
-        """`P(X ≤ x)`."""
+        """`P(X ≤ x)`.
+
+        Args:
+            x: points, which broadcast against the parameters.
+
+        >>> print(f"{jaxreg.StudentT(10).cdf(2.0):.4f}")
+        0.9633
+        """
         return evaluate(self, "_cdf", self._point(x))
 
     def sf(self, x: ArrayLike) -> Float[Array, "..."]:
-        """`P(X > x)`, accurate where `1 - cdf(x)` would round to 0."""
+        """`P(X > x)`, accurate where `1 - cdf(x)` would round to 0.
+
+        Args:
+            x: points, which broadcast against the parameters.
+
+        >>> print(f"{jaxreg.StudentT(10).sf(2.0):.4f}")
+        0.0367
+        """
         return evaluate(self, "_sf", self._point(x))
 
     def log_cdf(self, x: ArrayLike) -> Float[Array, "..."]:
-        """`log P(X ≤ x)`, accurate where the probability itself would underflow."""
+        """`log P(X ≤ x)`, accurate where the probability itself would underflow.
+
+        Args:
+            x: points, which broadcast against the parameters.
+
+        >>> print(f"{jaxreg.StudentT(10).log_cdf(2.0):.4f}")
+        -0.0374
+        """
         return evaluate(self, "_log_cdf", self._point(x))
 
     def log_sf(self, x: ArrayLike) -> Float[Array, "..."]:
-        """`log P(X > x)`, accurate where the probability itself would underflow."""
+        """`log P(X > x)`, accurate where the probability itself would underflow.
+
+        Args:
+            x: points, which broadcast against the parameters.
+
+        >>> print(f"{jaxreg.StudentT(10).log_sf(2.0):.4f}")
+        -3.3051
+        """
         return evaluate(self, "_log_sf", self._point(x))
 
     def quantile(self, q: ArrayLike) -> Float[Array, "..."]:
-        """The `x` with `P(X ≤ x) = q`."""
+        """The `x` with `P(X ≤ x) = q`.
+
+        Args:
+            q: probabilities, from 0 to 1.
+
+        >>> print(f"{jaxreg.StudentT(10).quantile(0.975):.4f}")
+        2.2281
+        """
         (q,) = as_parameters(q=q)
         outside = (known(q) < 0) | (known(q) > 1)
         require(~outside, "q must be a probability, from 0 to 1, as in quantile(0.975).", q=q)
         return evaluate(self, "_quantile", jnp.where(outside, jnp.nan, q) if is_traced(q) else q)
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-        """The `(lower, upper)` that leave `(1 - level) / 2` in each tail."""
+        """The `(lower, upper)` that leave `(1 - level) / 2` in each tail.
+
+        Args:
+            level: the mass inside, strictly between 0 and 1.
+
+        >>> print(np.round(jaxreg.StudentT(10).interval(0.9), 3))
+        [-1.812  1.812]
+        """
         return evaluate(self, "_interval", as_tail(level))
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "..."]:
         """Independent draws, of shape `shape + self.shape`, differentiable in the parameters.
+
+        Args:
+            key: from `jax.random.key`.
+            shape: how many draws: a number, or a tuple.
 
         >>> jaxreg.Gamma([1, 2, 3], 1).sample(jax.random.key(0), 1000).shape
         (1000, 3)
@@ -145,28 +198,32 @@ def _without_invalid(distribution: Univariate, *arguments: Array) -> tuple[Any, 
     return *jax.tree.unflatten(structure, safe), functools.reduce(operator.and_, validity)
 
 
-def evaluate(distribution: Univariate, method: str, *arguments: Array) -> Any:
+def evaluate(distribution: Univariate, method: str, *arguments: Any) -> Any:
+    """The method with that name, and NaN where a parameter or an argument is not valid."""
     distribution = distribution._alone()
     if method in distribution._ON_HOST:
-        with contextlib.suppress(OutOfReach):
-            return _evaluate_on_host(distribution, method, *arguments)
+        parameters = {name: a for name, a in vars(distribution).items() if a is not None}
+        arrays = [*parameters.values(), *(a for a in arguments if not isinstance(a, float))]
+        if is_small(*arrays):
+            with contextlib.suppress(OutOfReach):
+                dtype = jax.dtypes.canonicalize_dtype(common_type(*arrays))
+                return _evaluate_on_host(type(distribution), parameters, method, arguments, dtype)
     return _evaluate(distribution, method, *arguments)
 
 
-def _evaluate_on_host(distribution: Univariate, method: str, *arguments: Any) -> Any:
-    leaves, structure = jax.tree.flatten((distribution, arguments))
-    arrays = [leaf for leaf in leaves if not isinstance(leaf, float)]  # the rest is a tail's area
-    if (
-        not is_small(*arrays)
-        or np.broadcast(*(leaves := list(map(np.asarray, leaves)))).size > SMALL
-    ):
+def _evaluate_on_host(
+    family: type[Univariate], parameters: dict, method: str, arguments: tuple, dtype: np.dtype
+) -> Any:
+    parameters = {name: np.asarray(a).astype(float) for name, a in parameters.items()}
+    arguments = tuple(np.asarray(a).astype(float) for a in arguments)
+    if np.broadcast(*parameters.values(), *arguments).size > SMALL:
         raise OutOfReach
-    dtype = jax.dtypes.canonicalize_dtype(common_type(*arrays))
-    distribution, arguments = jax.tree.unflatten(structure, [leaf.astype(float) for leaf in leaves])
+    distribution = unchecked(family, **parameters)
     valid = functools.reduce(operator.and_, distribution._validity())
     with np.errstate(all="ignore"):
         result = getattr(distribution, method)(*arguments)
-        return to_device(jax.tree.map(lambda a: np.where(valid, a, np.nan).astype(dtype), result))
+        result = jax.tree.map(lambda a: np.where(valid, a, np.nan).astype(dtype), result)
+    return to_device(result)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -51,7 +51,15 @@ class Anova(Tabular):
     """Of a formula's terms."""
 
     def table(self, names: Sequence[str] | None = None) -> Table:
-        """With a name for each term."""
+        """With a name for each term.
+
+        Args:
+            names: one for each term. By default they come from the fit's columns.
+
+        >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+        >>> print(*jaxreg.anova(post).table(["dose"])["term"])
+        dose Residual Total
+        """
         if names is None:
             names = self.term_names or [
                 " + ".join(
@@ -81,8 +89,12 @@ class Anova(Tabular):
 def anova(post: Any, *, terms: Sequence[Sequence[int]] | None = None) -> Anova:
     """Add the terms in order, and test each against the full model's residual, as R does.
 
-    A term is a group of coefficient indices. By default each slope is one, and a formula's fit has
-    its own. The intercept, and any slope that is in no term, are in the model from the start.
+    The intercept, and any slope that is in no term, are in the model from the start.
+
+    Args:
+        post: a fit under the reference prior, or a batch of them.
+        terms: groups of coefficient indices. By default each slope is one, and a formula's fit has
+            its own.
 
     >>> print(jaxreg.anova(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 7.0])))
     Sequential analysis of variance

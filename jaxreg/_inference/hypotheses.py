@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,9 +65,13 @@ class FTest:
 
 
 def contrast(post: Posterior | Sandwich, L: ArrayLike) -> MultivariateT:
-    """The posterior of `L @ β`: `T_df(Lβ̂, s² L V L')`. `L` is `(r, k)`, or `(k,)` for one row.
+    """The posterior of `L @ β`: `T_df(Lβ̂, s² L V L')`.
 
     Rows of the identity give the marginal of a subset.
+
+    Args:
+        post: a fit, a batch of them, or the result of `sandwich`.
+        L: `(r, k)` with independent rows, or `(k,)` for one. A frame is matched by name.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(jaxreg.contrast(post, [0, 1]).marginals.sf(1.0).round(3))  # P(slope > 1)
@@ -101,6 +106,12 @@ def f_test(
 
     The statistic is `d' (L V L')⁻¹ d / (r s²)`, where `d = Lβ̂ - value` has `r` entries.
 
+    Args:
+        post: a fit, a batch of them, or the result of `sandwich`.
+        indices: of coefficients. Any intercept is 0.
+        L: as for `contrast`, in place of `indices`.
+        value: one number, or `(r,)`.
+
     >>> jaxreg.f_test(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]))
     FTest(statistic=36.125, df1=1, df2=2, p_value=0.026583)
     """
@@ -125,14 +136,14 @@ def f_test(
     if not robust:
         return judged(_ratio(post, rows, eps, independent, target))
     test = judged(_robust_ratio(robust, _contrast(post, rows, eps, independent)[0], target))
-    if is_traced(test) or test.df1.ndim or not (robust.ok and np.isnan(test.statistic)):
+    if is_traced(test) or test.df1.ndim or not (robust.ok and math.isnan(test.statistic)):
         return test
     if robust.kind == "clusters" and test.df1 > test.df2:
         raise ValueError(
             f"{test.df2 + 1:g} clusters can test at most {test.df2:g} restrictions at once, not "
             f"{test.df1:g}. Test fewer, with indices= or L=."
         )
-    if not np.isnan(_ratio(post, rows, eps, independent, target).statistic):
+    if not math.isnan(_ratio(post, rows, eps, independent, target).statistic):
         raise ValueError(
             "The sandwich has no spread in some combination of these restrictions, as when they "
             "test the clusters' own effects. Leave those out of the test, or test the fit itself."

@@ -58,7 +58,11 @@ def influence(
     weights: ArrayLike | None = None,
     mask: ArrayLike | None = None,
 ) -> Influence:
-    """Residuals, leverages and deletion diagnostics. Pass the data exactly as `fit` had them.
+    """Residuals, leverages and deletion diagnostics.
+
+    Args:
+        post: a fit under the reference prior, or a batch of them.
+        X, y, weights, mask: exactly as `fit` had them.
 
     >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
     >>> print(np.array(jaxreg.influence(jaxreg.fit(x, y), x, y).leverage).round(2))
@@ -82,6 +86,10 @@ def leave_one_out(
 
     It is NaN for a row that is out, or without which the posterior would be improper. If `y` is
     `(n, m)`, as a frame of one column is, the result is `(m, n)`.
+
+    Args:
+        post: a fit, or a batch of them.
+        X, y, weights, mask: exactly as `fit` had them.
 
     >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
     >>> print(jaxreg.leave_one_out(jaxreg.fit(x, y), x, y).log_prob(y).sum().round(2))

@@ -56,6 +56,9 @@ class FitStatistics:
 def fit_statistics(post: Posterior) -> FitStatistics:
     """R², the deviances, the maximised likelihood and the information criteria.
 
+    Args:
+        post: a fit under the reference prior, or a batch of them.
+
     >>> print(jaxreg.fit_statistics(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])).r2.round(4))
     0.9475
     """
@@ -64,7 +67,11 @@ def fit_statistics(post: Posterior) -> FitStatistics:
 
 @takes_formula_fits
 def deviance(post: Posterior, beta: ArrayLike) -> Float[Array, "..."]:
-    """`Q(β) = Σ w (y - x'β)²`, from the moments alone. Leading axes broadcast as in draws.
+    """`Q(β) = Σ w (y - x'β)²`, from the moments alone.
+
+    Args:
+        post: a fit, or a batch of them.
+        beta: `(..., k)`. Leading axes broadcast as in draws.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(jaxreg.deviance(post, [0, 1]).round(4))
@@ -78,6 +85,11 @@ def deviance(post: Posterior, beta: ArrayLike) -> Float[Array, "..."]:
 @takes_formula_fits
 def log_likelihood(post: Posterior, beta: ArrayLike, phi: ArrayLike) -> Float[Array, "..."]:
     """`(n log(ϕ / 2π) + Σ log w - ϕ Q(β)) / 2`.
+
+    Args:
+        post: a fit, or a batch of them.
+        beta: `(..., k)`. Leading axes broadcast as in draws.
+        phi: the error precision, `1/σ²`, of shape `(...)`.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(np.array(jaxreg.log_likelihood(post, [0, 1], 1.0)).round(4))

@@ -6,7 +6,6 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
@@ -25,6 +24,7 @@ from jaxreg._inputs.digits import Digits
 from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._inputs.frames import check_row_labels
 from jaxreg._jax.records import is_traced, unchecked
+from jaxreg._jax.transfers import to_device
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS, inexact
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import batched, nan_unless
@@ -52,8 +52,13 @@ class NewRows(NamedTuple):
 def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = None) -> Prediction:
     """Each new observation: `T_df(x'β̂, s² (1/w + x'Vx))`, where `w` is its weight.
 
-    The result is a `StudentT` with an entry for each row, and its draws are joint. A frame is
-    matched to the fit's columns by name, and an array by position.
+    The result is a `StudentT` with an entry for each row, and its draws are joint.
+
+    Args:
+        post: a fit, or a batch of them.
+        X_new: `(r, p)`, or `(r,)` for a straight line. A frame is matched to the fit's columns by
+            name, and an array by position.
+        weights: of the new rows: one positive number, or `(r,)`. By default 1.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(np.round(jaxreg.predict(post, [5]).interval(0.9), 2).ravel())
@@ -65,6 +70,10 @@ def predict(post: Posterior, X_new: ArrayLike, *, weights: ArrayLike | None = No
 @takes_formula_fits
 def predict_mean(post: Posterior | Sandwich, X_new: ArrayLike) -> Prediction:
     """The regression function at each row: `T_df(x'β̂, s² x'Vx)`. Its `loc` is the fitted value.
+
+    Args:
+        post: a fit, a batch of them, or the result of `sandwich`.
+        X_new: as for `predict`.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(jaxreg.predict_mean(post, [0, 5]).loc.round(2))
@@ -81,6 +90,9 @@ def predict_joint(
     """The new observations together: `T_df(Xβ̂, s² (W⁻¹ + X V X'))`.
 
     Its density and its draws take time and memory in proportion to the rows.
+
+    Args:
+        post, X_new, weights: as for `predict`.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> print(np.array(jaxreg.predict_joint(post, [5, 6]).scale_matrix).round(2))
@@ -120,11 +132,9 @@ def _new_rows(post: Posterior, X_new: Any, weights: Any) -> NewRows:
         X_new, n_predictors(post), labels_of(post).predictors, post.s.dtype, centre
     )
     w = as_new_weights(weights, len(X))
-    # A copy, since the draws will read them after the caller may have changed its own.
-    X, w = jax.tree.map(
-        lambda a: jax.device_put(a, may_alias=False) if isinstance(a, np.ndarray) else a, (X, w)
-    )
-    return NewRows(X, digits, w)
+    if isinstance(w, np.ndarray):
+        w = to_device(w.copy())  # as for `X`
+    return NewRows(to_device(X) if isinstance(X, np.ndarray) else X, digits, w)
 
 
 def as_new_weights(weights: Any, rows: int) -> Any:

@@ -55,7 +55,16 @@ class Prediction(RowwiseT):
     _shared: Shared = dataclasses.field(repr=False)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... r"]:
-        """Joint draws, of shape `shape + self.shape`. The rows of one share a `β` and a `σ`."""
+        """Joint draws, of shape `shape + self.shape`. The rows of one share a `β` and a `σ`.
+
+        Args:
+            key: from `jax.random.key`.
+            shape: how many draws: a number, or a tuple.
+
+        >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+        >>> jaxreg.predict(post, [5, 6]).sample(jax.random.key(0), 1000).shape
+        (1000, 2)
+        """
         return draw(self, key, None, as_shape(shape))
 
 

@@ -43,7 +43,10 @@ def summary(
 ) -> Table:
     """A table that prints as text, shows as HTML in a notebook and has `.to_frame()`.
 
-    `names` are those of the predictors, and by default those of the frame that was fitted.
+    Args:
+        post: a fit, a batch of them, or the result of `sandwich`.
+        names: of the predictors. By default those of the frame that was fitted.
+        level: the mass in the intervals.
 
     >>> jaxreg.summary(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 7.0]), ["dose"])
     Linear regression on 4 rows, reference prior
@@ -115,14 +118,14 @@ def _notes(result: Posterior | Sandwich, post: Posterior, labels: list[str]) -> 
     elif n_predictors(post):
         statistics, about = fit_statistics(post), "" if post.intercept else " (about zero)"
         notes.append(f"R²{about} = {show(statistics.r2)}, adjusted {show(statistics.adj_r2)}")
-    if n_predictors(post) and not np.isnan((test := overall_test(result)).statistic):
+    if n_predictors(post) and not math.isnan((test := overall_test(result)).statistic):
         df = f"{show(test.df1)} and {show(test.df2)} df"
         p = tail_area(math.exp(test.log_p_value))
         notes.append(f"F = {show(test.statistic)} on {df}, p {p if '<' in p else f'= {p}'}")
     coef, se = np.abs(np.asarray(result.coef)), np.asarray(result.se)
     if rounded := [labels[j] for j in np.flatnonzero(np.spacing(coef) > se / 2) if se[j]]:
         notes.append(f"In {coef.dtype}, rounding is not small beside the se of {listing(rounded)}")
-    is_out = [] if (columns := mask_of_columns(post)) is None else ~np.asarray(columns)
+    is_out: Any = [] if (columns := mask_of_columns(post)) is None else ~np.asarray(columns)
     if left_out := [labels[post.intercept + j] for j in np.flatnonzero(is_out)]:
         notes.append(f"Left out: {listing(left_out, most=20)}")
     return notes

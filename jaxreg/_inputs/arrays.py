@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxreg._inputs.frames import column_labels, column_types
 from jaxreg._jax.records import is_traced
+from jaxreg._jax.transfers import LARGE, staged
 
 USE_FLOAT64 = (
     "Turn float64 on, at the start of the program, and pass float64 data: "
@@ -45,6 +46,9 @@ def floating_type(*pairs: tuple[Any, Any]) -> np.dtype:
 
 
 def rounded_to(array: Any, dtype: np.dtype) -> Any:
+    if isinstance(array, np.ndarray) and array.size >= LARGE:
+        is_ready = array.dtype == dtype and array.flags.c_contiguous and not array.ctypes.data % 64
+        return array if is_ready else staged(array, np.dtype(dtype))
     if array.dtype == dtype:
         return array
     with np.errstate(over="ignore"):  # what overflows is reported as not finite

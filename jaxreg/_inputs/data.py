@@ -22,6 +22,7 @@ from jaxreg._inputs.digits import (
 from jaxreg._inputs.frames import Names, check_row_labels, column_labels, column_names
 from jaxreg._inputs.names import matched
 from jaxreg._jax.records import is_traced
+from jaxreg._jax.transfers import staged
 
 MAX_PREDICTORS = 5000
 MAX_WIDE_PREDICTORS = 2_000_000  # under a diagonal prior, with at most `MAX_PREDICTORS` rows
@@ -163,7 +164,10 @@ def _check_shapes(rows: Data) -> None:
 def as_new_rows(
     X_new: Any, p: int, names: Names | None, dtype: np.dtype, centre: Double | None
 ) -> tuple[Float[Array, "r p"], Digits | None]:
-    """For a fit in `dtype`. Wider rows are measured from its `centre`, if that can be seen."""
+    """For a fit in `dtype`. Wider rows are measured from its `centre`, if that can be seen.
+
+    Host rows are copied, since draws will read them after the caller may have changed its own.
+    """
     X_new = matched(X_new, names, "X_new")
     X = None if X_new is None else as_numbers(X_new, "X_new")
     if X is None or (X.shape[1:] != (p,) and not (X.ndim == p == 1)):
@@ -172,16 +176,13 @@ def as_new_rows(
         hint = " Leave out the intercept's column." if shape[-1:] == (p + 1,) else hint
         raise ValueError(f"X_new must have shape (rows, {p}), as X had. Got {shape}.{hint}")
     X, eps = X[:, None] if X.ndim == 1 else X, eps_of(X_new, X)
-    if dtype == np.float64 and not eps.any():
-        return rounded_to(X, dtype), None
-    if not is_wider(X, dtype):
-        return _narrowed(X, eps, dtype, None)
-    return _narrowed(
-        X,
-        eps,
-        dtype,
-        origin_of(X) if centre is None or is_traced(centre) else on_host(centre).ravel(),
-    )
+    origin = None
+    if is_wider(X, dtype):
+        origin = origin_of(X) if centre is None or is_traced(centre) else on_host(centre).ravel()
+    rows, digits = _narrowed(X, eps, dtype, origin)
+    if isinstance(X, np.ndarray) and np.may_share_memory(rows, X):
+        rows = staged(rows, dtype)
+    return rows, digits if dtype != np.float64 or eps.any() else None
 
 
 def _narrowed(values: Any, eps: np.ndarray, dtype: np.dtype, origin: Any) -> tuple[Any, Digits]:

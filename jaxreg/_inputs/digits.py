@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from jaxreg._arithmetic.double import Double
 from jaxreg._inputs.arrays import rounded_to
 from jaxreg._inputs.frames import column_types
+from jaxreg._jax.transfers import staged
 
 SAMPLED_ROWS = 64
 # By the names that NumPy, pandas, polars and Arrow give the narrow types.
@@ -33,8 +34,8 @@ class Digits(NamedTuple):
 def eps_of(given: Any, array: Any) -> np.ndarray:
     """For each column, the relative spacing of its own type if that is narrow, or else 0."""
     is_plain = isinstance(given, np.ndarray | jax.Array | list | tuple)
-    types = [array.dtype.name] if is_plain else column_types(given)
-    return np.broadcast_to(np.array(list(map(eps_of_type, types))), array.shape[1:] or (1,))
+    types = [array.dtype.type.__name__] if is_plain else column_types(given)  # `.name` is slow
+    return np.full(array.shape[1:] or (1,), list(map(eps_of_type, types)))
 
 
 def eps_of_type(name: str) -> float:
@@ -53,7 +54,7 @@ def origin_of(columns: np.ndarray, counts: Any = None) -> np.ndarray:
 
     `counts` flags the rows to go by. Whole numbers stay whole when it is subtracted.
     """
-    rows = np.arange(len(columns)) if counts is None else np.flatnonzero(counts)
+    rows = range(len(columns)) if counts is None else np.flatnonzero(counts)
     if not len(rows):
         return np.zeros(columns.shape[1:])
     sample = np.sort(columns[rows[:: -(-len(rows) // SAMPLED_ROWS)]].astype(float), axis=0)
@@ -68,9 +69,7 @@ def shifted(columns: np.ndarray, origin: np.ndarray, dtype: np.dtype) -> tuple[n
     words = in_two_words(origin, dtype)
     if not origin.any():
         return rounded_to(columns, dtype), words
-    with np.errstate(over="ignore", invalid="ignore"):
-        values = np.subtract(columns, on_host(words), out=np.empty(columns.shape, dtype))
-    return values, words
+    return staged(columns, dtype, on_host(words)), words
 
 
 def in_two_words(array: Any, dtype: np.dtype) -> Double:

@@ -1,10 +1,12 @@
-"""Small results between the host and the device, at less cost than a buffer for each leaf."""
+"""Between the host and the device: small results in few buffers, and large data in one copy."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -18,13 +20,22 @@ T = TypeVar("T")
 
 SMALL = 2**16  # numbers in a leaf that is still worth working on with NumPy
 TINY = 64
+LARGE = 2**21  # from here a copy takes fresh pages from the system, and that is most of its cost
 
-_identity = jax.jit(lambda tree: tree)
+
+@jax.jit
+def _same(tree: T) -> T:
+    return tree
 
 
 def is_small(*arrays: Any) -> bool:
     """Whether they are arrays of a few numbers each, which the host can read."""
-    return is_concrete(arrays) and all(a.size <= SMALL for a in arrays) and not is_spread(arrays)
+    for array in arrays:
+        if type(array) is not np.ndarray and (not is_concrete([array]) or is_spread([array])):
+            return False
+        if array.size > SMALL:
+            return False
+    return True
 
 
 def on_host_if_small(*arrays: Any) -> tuple[Any, ...]:
@@ -39,7 +50,40 @@ def to_device(tree: T) -> T:
     """
     is_tiny = all(leaf.size <= TINY for leaf in jax.tree.leaves(tree))
     with jax.core.eval_context(), jax.enable_x64(True):
-        return _identity(tree) if is_tiny else jax.device_put(tree)
+        return _same(tree) if is_tiny else jax.device_put(tree)
+
+
+def staged(values: np.ndarray, dtype: np.dtype, origin: np.ndarray | None = None) -> np.ndarray:
+    """A copy of `values - origin` in `dtype`, which JAX on a CPU can read in place.
+
+    JAX's own copy of a large array takes five times as long: it has one thread and small pages.
+    """
+    copy = aligned(values.shape, dtype)
+    step = max(1, 2 * SMALL * len(values) // max(values.size, 1))
+
+    def fill(start: int, step: int = step) -> None:
+        rows = slice(start, start + step)
+        with np.errstate(over="ignore", invalid="ignore"):  # that is reported as not finite
+            if origin is None:
+                copy[rows] = values[rows]
+            else:
+                np.subtract(values[rows], origin, out=copy[rows])
+
+    if values.size < LARGE:
+        fill(0, len(values))
+    else:
+        threads = min(os.cpu_count() or 1, 8)
+        with ThreadPoolExecutor(threads) as pool:
+            shares = np.array_split(np.arange(0, len(values), step), threads)
+            list(pool.map(lambda starts: list(map(fill, starts)), shares))
+    return copy
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """Zeros that JAX on a CPU can read in place."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 class Slot(NamedTuple):

@@ -10,7 +10,11 @@ from jax import Array
 
 
 class Status(enum.IntEnum):
-    """The outcome of a fit: `OK`, or the first of the faults that applies."""
+    """The outcome of a fit: `OK`, or the first of the faults that applies.
+
+    >>> jaxreg.Status(int(jaxreg.fit([1, 2, 3, 4], [2, 4, 6, 8]).status)).name
+    'EXACT_FIT'
+    """
 
     OK = 0
     NON_FINITE = 1

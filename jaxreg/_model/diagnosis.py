@@ -38,7 +38,18 @@ _TRUST = "If float32 values are exact as they stand, pass them as float64."
 
 
 class FitError(ValueError):
-    """A fit that failed on values that Python could see. `status` says how."""
+    """A fit that failed on values that Python could see. `status` says how.
+
+    Args:
+        status: the fault, as a `Status`.
+        message: its cause, its place and the remedy.
+
+    >>> try:
+    ...     jaxreg.fit([1, 1, 1, 1], [1.0, 3.5, 4.0, 6.5])
+    ... except jaxreg.FitError as error:
+    ...     print(error.status.name)
+    RANK_DEFICIENT
+    """
 
     def __init__(self, status: Status, message: str):
         super().__init__(message)
@@ -50,9 +61,10 @@ class FitError(ValueError):
 
 def raise_if_failed(post: Posterior, given: Given | None = None) -> None:
     """Raise for one concrete fit, or for a fault in the design that many responses share."""
-    if is_traced(post.status) or (given is None and post.status.ndim):
+    status = post._nearest("status")
+    if is_traced(status) or (given is None and status.ndim):
         return
-    codes, rows = np.asarray(post.status), given and given.rows
+    codes, rows = np.asarray(status), given and given.rows
     if not codes.any() or is_traced(post):
         return
     if given is not None:

@@ -76,6 +76,10 @@ def posterior(
 ) -> Posterior:
     """The posterior of the rows behind `moments`: what `fit` gives on them all at once.
 
+    Args:
+        moments: from `jaxreg.moments`, `merge` or `discount`, or a fit's `.moments`.
+        prior, intercept, columns: as for `fit`.
+
     >>> pieces = jaxreg.moments([1, 2], [1.0, 3.5]), jaxreg.moments([3, 4], [4.0, 6.5])
     >>> jaxreg.posterior(jaxreg.merge(*pieces))
     Posterior(coef=[-0.5, 1.7], se=[0.7746, 0.28284], s=0.63246, df=2, status=OK)
@@ -128,12 +132,12 @@ def _fit_with_columns_padded(
     packed = on_rows(run, data, padding)
     if is_traced(packed):  # constants, inside a transformation
         return fit_data(data, REFERENCE, intercept, columns)
-    padded, at = Padded(packed, padding, intercept), packed.layout.indices
-    fixed = {"_rows": None, "_dtype": data.X.dtype.name, "_names": None, "_responses": None}
+    padded = Padded(Packed(np.asarray(packed.numbers), packed.layout), padding, intercept)
+    at = packed.layout.indices
+    fixed = {"_rows": None, "_dtype": at.moments._dtype, "_names": None, "_responses": None}
     return Posterior._standing_for(
         padded,
         at,
-        **padded.read({name: getattr(at, name) for name in ("coef", "se", "s", "status", "_df")}),
         **({"_columns": None} if columns is None else {}),
         moments=Moments._standing_for(padded, at.moments, **fixed),
         prior=REFERENCE,

@@ -13,9 +13,10 @@ from jaxreg._distributions.student_t import StudentT
 from jaxreg._distributions.univariate import as_tail, evaluate
 from jaxreg._jax.records import unchecked
 from jaxreg._jax.transfers import on_host_if_small, to_device
+from jaxreg._model.padding import Trimmed
 
 
-class Marginals:
+class Marginals(Trimmed):
     """A result in which each coefficient is `coef + se * T`, on `_df` degrees of freedom."""
 
     coef: Float[Array, " k"]
@@ -31,7 +32,7 @@ class Marginals:
     @property
     def t(self) -> Float[Array, " k"]:
         """`coef / se`."""
-        coef, se = on_host_if_small(self.coef, self.se)
+        coef, se = on_host_if_small(self._nearest("coef"), self._nearest("se"))
         if isinstance(coef, Array):
             return _t(coef, se)
         with np.errstate(all="ignore"):
@@ -48,12 +49,21 @@ class Marginals:
         return evaluate(self._each, "_log_p_value")
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
-        """`(lower, upper)` for each coefficient: equal-tailed and of highest density at once."""
+        """`(lower, upper)` for each coefficient: equal-tailed and of highest density at once.
+
+        Args:
+            level: the mass inside: one number, strictly between 0 and 1.
+
+        >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+        >>> print(np.round(post.interval(0.8), 2))
+        [[-1.96  1.17]
+         [ 0.96  2.23]]
+        """
         return evaluate(self._each, "_interval", as_tail(as_scalar_level(level)))
 
     @property
     def _each(self) -> StudentT:
-        df, coef, se = on_host_if_small(self._df, self.coef, self.se)
+        df, coef, se = on_host_if_small(*map(self._nearest, ("_df", "coef", "se")))
         return unchecked(StudentT, df=df[..., None], loc=coef, scale=se, _status=None)
 
 

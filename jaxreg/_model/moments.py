@@ -32,6 +32,9 @@ class Moments(Named):
 
     Sums are held in two words each. If a row was not finite, or a weight negative, the statistics
     are NaN and `posterior` reports it.
+
+    >>> jaxreg.moments([1, 2, 3], [2, 4, 9])
+    Moments(count=3, mean=[2, 5])
     """
 
     _count: Double = shared()
@@ -44,7 +47,15 @@ class Moments(Named):
 
     @staticmethod
     def empty(p: int, dtype: Any = float) -> Moments:
-        """The moments of no rows of `p` predictors: the start of a `lax.scan`."""
+        """The moments of no rows of `p` predictors: the start of a `lax.scan`.
+
+        Args:
+            p: the number of predictors.
+            dtype: the floating type of the moments that it will be merged with.
+
+        >>> print(jaxreg.Moments.empty(1).count)
+        0.0
+        """
         dtype = floating_type((None, np.empty(0, dtype)))
         nothing, vector, matrix, one = (
             Double(*np.zeros((2, *shape), dtype)) for shape in ((), (p,), (p, p), (1,))
@@ -96,9 +107,11 @@ def moments(
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> Moments:
-    """Reduce rows to their moments. The arguments are those of `fit`, and any `n` will do.
+    """Reduce rows to their moments.
 
-    Inside `jax.shard_map`, `axis_name` merges the rows of all the devices along that axis.
+    Args:
+        X, y, weights, mask: as for `fit`, but any number of rows will do.
+        axis_name: inside `jax.shard_map`, merge the rows of all the devices along that axis.
 
     >>> print(jaxreg.moments([1, 2, 3], [2, 4, 9]).mean)
     [2. 5.]
@@ -114,6 +127,9 @@ def merge(first: Moments, *others: Moments) -> Moments:
     """The moments of all the pieces' rows together. One piece may be shared by a batch.
 
     Columns that have names are matched by them, and take the order of the first such piece.
+
+    Args:
+        first, others: `Moments` with the same predictors and floating type.
 
     >>> both = jaxreg.merge(jaxreg.moments([1, 2], [2, 4]), jaxreg.moments([3], [9]))
     >>> print(both.count, both.mean)
@@ -136,6 +152,10 @@ def merge(first: Moments, *others: Moments) -> Moments:
 
 def discount(moments: Moments, factor: ArrayLike) -> Moments:
     """Forget: every row so far counts as `factor` of a row, in the count as well as the sums.
+
+    Args:
+        moments: of the rows so far.
+        factor: one number, from 0 to 1.
 
     >>> print(jaxreg.discount(jaxreg.moments([1, 2], [2, 4]), 0.75).count)
     1.5

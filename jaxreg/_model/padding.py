@@ -20,7 +20,7 @@ from jaxreg._inputs.data import Data
 from jaxreg._inputs.digits import Digits
 from jaxreg._jax.devices import is_spread
 from jaxreg._jax.records import is_concrete, is_traced, unchecked
-from jaxreg._jax.transfers import Packed, to_device
+from jaxreg._jax.transfers import Packed, aligned, to_device
 from jaxreg._least_squares import tuning
 
 T = TypeVar("T")
@@ -53,11 +53,13 @@ class Padding(NamedTuple):
         fine = Padding(n, p, max(1, -(-n // step)) * step, p)
         return Padding.coarse(n, p, m, with_columns) or fine
 
-    def grown(self, array: Any, axes: str, fill: Any = 0) -> np.ndarray:
+    def grown(self, array: Any, axes: str, fill: Any = 0) -> Any:
         """`axes` has "n" or "p" for each of the array's first axes."""
         array = np.asarray(array)
         sizes = [self.rows if axis == "n" else self.columns for axis in axes]
-        whole = np.full((*sizes, *array.shape[len(axes) :]), fill, array.dtype)
+        whole = aligned((*sizes, *array.shape[len(axes) :]), array.dtype)
+        if fill:
+            whole[:] = fill
         whole[tuple(map(slice, array.shape))] = array
         return whole
 
@@ -70,17 +72,14 @@ class Padding(NamedTuple):
     def data(self, data: Data) -> Data:
         weights = data.row_weights(np)
         weights = self.grown(np.ones(self.n, bool) if weights is None else weights, "n")
-        return Data(
-            self.grown(data.X, "np"),
-            self.grown(data.y, "n"),
-            *((None, weights) if weights.dtype == bool else (weights, None)),
-            data.digits and (self.digits(data.digits[0]), data.digits[1]),  # type: ignore[arg-type]
-        )
+        weights, mask = (None, weights) if weights.dtype == bool else (weights, None)
+        digits: Any = data.digits and (self.digits(data.digits[0]), data.digits[1])
+        return Data(self.grown(data.X, "np"), self.grown(data.y, "n"), weights, mask, digits)
 
     def trimmed(self, array: Any, intercept: bool) -> Any:
         sizes = {self.rows: self.n, self.columns: self.p}
         sizes[self.columns + intercept] = self.p + intercept
-        return array[tuple(slice(sizes.get(size)) for size in array.shape)]
+        return array[(*[slice(sizes.get(size)) for size in array.shape], ...)]
 
 
 def _power_of_two(n: int) -> int:
@@ -88,18 +87,14 @@ def _power_of_two(n: int) -> int:
 
 
 class Padded(NamedTuple):
-    """A fit with padded columns, as its program returned it."""
+    """A fit with padded columns, on the host."""
 
     packed: Packed
     padding: Padding
     intercept: bool
 
-    def read(self, indices: Any) -> Any:
-        """A part of `packed.layout.indices`, trimmed and on the device."""
-        host = Packed(np.asarray(self.packed.numbers), self.packed.layout)
-        return to_device(
-            jax.tree.map(lambda i: self.padding.trimmed(host.leaf(i), self.intercept), indices)
-        )
+    def leaf(self, index: int) -> np.ndarray:
+        return self.padding.trimmed(self.packed.leaf(index), self.intercept)
 
 
 class Trimmed:
@@ -118,7 +113,14 @@ class Trimmed:
         state = vars(self)
         if "_indices" not in state or name not in vars(state["_indices"]):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return state.setdefault(name, state["_padded"].read(getattr(state["_indices"], name)))
+        found = jax.tree.map(state["_padded"].leaf, getattr(state["_indices"], name))
+        return state.setdefault(name, to_device(found))
+
+    def _nearest(self, name: str) -> Any:
+        """A field that is one array, from the host if it is there."""
+        if self._padded is None:
+            return getattr(self, name)
+        return self._padded.leaf(getattr(vars(self)["_indices"], name))
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles are ordinary records."""

@@ -40,6 +40,10 @@ class Posterior(Named, Marginals):
 
     A batch of posteriors has leading axes on every field, and every method takes it as it is.
     `len(posts)` counts its members, and `posts[i]` picks some, as from an array.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+    >>> print(post.coef.round(2), post.df)
+    [-0.5  1.7] 2.0
     """
 
     coef: Float[Array, " k"]
@@ -95,7 +99,16 @@ class Posterior(Named, Marginals):
         )
 
     def log_prob(self, beta: ArrayLike, phi: ArrayLike) -> Float[Array, "..."]:
-        """The joint log density. `beta` is `(..., k)`; leading axes broadcast as in draws."""
+        """The joint log density.
+
+        Args:
+            beta: `(..., k)`. Leading axes broadcast as in draws.
+            phi: the error precision, `1/σ²`, of shape `(...)`.
+
+        >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+        >>> print(f"{post.log_prob([0.0, 1.5], 2.0):.2f}")
+        -1.56
+        """
         point = as_point(beta, n_coefficients(self), "beta")
         return _log_prob(self, self.phi, point, *as_parameters(phi=phi))
 

@@ -55,6 +55,12 @@ def inverse_gamma_law(x, a, rate):
     return upper, lower, height
 
 
+def plain(distribution, method, points):
+    """For a few points of T, this is SciPy."""
+    return getattr(distribution, method)(points)
+
+
+compiled = jax.jit(plain, static_argnums=1)
 F_DF = itertools.product([1, 2, 3, 9, 40, 601, 1e4], [1, 2.5, 7, 55, 1e3, 1e6, 1e9])
 GAMMAS = [(a, 0.75) for a in (0.5, 1, 2.5, 7, 33, 500.5, 4e4, 5e6)]
 FAMILIES = {
@@ -71,18 +77,27 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("family", ["T", "F", slow("Gamma"), slow("InverseGamma")])
-def test_tails_densities_and_quantiles_equal_mpmath(family, dtype):
+@pytest.mark.parametrize(
+    ("family", "call"),
+    [
+        ("T", plain),
+        ("T", compiled),
+        ("F", plain),
+        slow("Gamma", plain),
+        slow("InverseGamma", plain),
+    ],
+)
+def test_tails_densities_and_quantiles_equal_mpmath(family, call, dtype):
     build, law, grid, tolerance = FAMILIES[family]
     tolerance = tolerance if dtype == np.float64 else 1e-4
     ulps, tails = 4 * np.finfo(dtype).eps, TAILS if dtype == np.float64 else TAILS[1:]
     q = np.r_[tails, 1 - tails[2:]].astype(dtype)
     for parameters in grid:
         distribution = build(*(np.asarray(value, dtype) for value in parameters))
-        roots = np.asarray(distribution.quantile(q))
+        roots = np.asarray(call(distribution, "quantile", q))
         points = np.r_[roots, roots[-1:] * 1.001, roots[len(tails)] * dtype(1.01)].astype(dtype)
         methods = ("cdf", "sf", "log_cdf", "log_sf", "log_prob")
-        got = np.array([getattr(distribution, name)(points) for name in methods], float).T
+        got = np.array([call(distribution, name, points) for name in methods], float).T
         assert roots.dtype == dtype
         for i, (x, (cdf, sf, log_cdf, log_sf, log_prob)) in enumerate(
             zip(points, got, strict=True)
@@ -100,6 +115,18 @@ def test_tails_densities_and_quantiles_equal_mpmath(family, dtype):
                     assert abs(lower - float(q[i])) / height < tolerance, where
 
 
+def test_the_p_value_of_a_plain_f_test_equals_mpmath():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(400, 3)), rng.normal(size=400)
+    for effect in (0, 0.2, 3, 30):  # the last p-value is too small for a float
+        post = jaxreg.fit(X, y + effect * X[:, 0])
+        test = jaxreg.f_test(post)
+        with mp.workdps(50):
+            want = f_law(*(mp.mpf(float(a)) for a in (test.statistic, test.df1, test.df2)))[1]
+        np.testing.assert_allclose(test.log_p_value, float(mp.log(want)), rtol=1e-12)
+        np.testing.assert_allclose(test.p_value, float(want), rtol=1e-11)
+
+
 def test_each_point_may_have_its_own_df():
     df = np.geomspace(1, 1e5, 400)
     together = jaxreg.StudentT(df).quantile(0.9)
@@ -111,7 +138,8 @@ def test_each_point_may_have_its_own_df():
 
 
 def test_a_quantile_shared_by_a_batch_is_right():
-    np.testing.assert_allclose(jaxreg.StudentT(np.ones(400)).quantile(0.75), 1, rtol=1e-14)
+    cauchy = jaxreg.StudentT(np.ones(400))
+    np.testing.assert_allclose(compiled(cauchy, "quantile", 0.75), 1, rtol=1e-14)
 
 
 def test_tails_go_on_past_the_range_of_a_square():
@@ -130,19 +158,20 @@ def test_infinite_df_is_the_normal():
 
 
 @pytest.mark.parametrize(
-    ("distribution", "lowest"),
+    ("distribution", "lowest", "call"),
     [
-        (jaxreg.StudentT(3), -np.inf),
-        (jaxreg.F(3, 4), 0),
-        (jaxreg.Gamma(2, 3), 0),
-        (jaxreg.InverseGamma(2, 3), 0),
+        (jaxreg.StudentT(3), -np.inf, plain),
+        (jaxreg.StudentT(3), -np.inf, compiled),
+        (jaxreg.F(3, 4), 0, plain),
+        (jaxreg.Gamma(2, 3), 0, plain),
+        (jaxreg.InverseGamma(2, 3), 0, plain),
     ],
 )
-def test_the_ends_of_the_support(distribution, lowest):
+def test_the_ends_of_the_support(distribution, lowest, call):
     ends = np.array([-np.inf, lowest, np.inf])
-    assert distribution.cdf(ends).tolist() == [0, 0, 1]
-    assert distribution.sf(ends).tolist() == [1, 1, 0]
-    assert distribution.log_sf(ends).tolist() == [0, 0, -np.inf]
-    assert distribution.log_prob(ends).tolist() == [-np.inf] * 3
-    assert distribution.quantile([0, 1]).tolist() == [lowest, np.inf]
-    assert np.isnan(distribution.cdf(np.nan))
+    assert call(distribution, "cdf", ends).tolist() == [0, 0, 1]
+    assert call(distribution, "sf", ends).tolist() == [1, 1, 0]
+    assert call(distribution, "log_sf", ends).tolist() == [0, 0, -np.inf]
+    assert call(distribution, "log_prob", ends).tolist() == [-np.inf] * 3
+    assert call(distribution, "quantile", np.array([0.0, 1])).tolist() == [lowest, np.inf]
+    assert np.isnan(call(distribution, "cdf", ends * np.nan)).all()
