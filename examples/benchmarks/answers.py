@@ -7,7 +7,7 @@ import peers
 import statsmodels.formula.api as smf
 from fits import batched, ours
 from scipy import special
-from timing import against, against_heading, problems, seconds
+from timing import against, against_heading, heading, ms, problems, row, seconds
 
 import jaxreg
 
@@ -41,12 +41,8 @@ def statsmodels_influence(result):
 
 def inference():
     X, y = problems(100_000, 20)
-    new = problems(1_000_000, 20)[0]
-    post, result, design = jaxreg.fit(X, y), peers.statsmodels_fit(X, y), peers.with_ones(new, np)
-    own = seconds(lambda new: jaxreg.predict(post, new).interval(), jax.device_put(new))
-    theirs = seconds(lambda: result.get_prediction(design).conf_int(obs=True))
-    against("prediction intervals, 1,000,000 × 20", own, "statsmodels", theirs)
-    own = seconds(jaxreg.influence, post, *jax.device_put((X, y)))
+    post, result = jaxreg.fit(X, y), peers.statsmodels_fit(X, y)
+    own = seconds(jaxreg.influence, post, X, y)
     against(
         "`influence`, 100,000 × 20",
         own,
@@ -92,8 +88,26 @@ def at_the_keyboard():
         against(f"formula to summary, {n:,} rows, 10 terms", own, "statsmodels", theirs)
 
 
+def kinds_of_input():
+    X, y = problems(1_000_000, 20)
+    post, result, design = jaxreg.fit(X, y), peers.statsmodels_fit(X, y), peers.with_ones(X, np)
+    jobs = {
+        "`fit`": (lambda X, y: jaxreg.fit(X, y).se, lambda: peers.numpy_batch(X, y)),
+        "`predict` with intervals": (
+            lambda X, _: jaxreg.predict(post, X).interval(),
+            lambda: result.get_prediction(design).conf_int(obs=True),
+        ),
+    }
+    kinds = jax.device_put((X, y)), (X, y), (pd.DataFrame(X), pd.Series(y))
+    heading("1,000,000 × 20", "JAX arrays", "NumPy", "pandas", "Peer on NumPy", "Speed-up on NumPy")
+    for name, (own, peer) in jobs.items():
+        times, theirs = [seconds(own, *data) for data in kinds], seconds(peer)
+        row(name, *map(ms, [*times, theirs]), f"{theirs / times[1]:.1f}x")
+
+
 def main():
     against_heading()
     tails()
     inference()
     at_the_keyboard()
+    kinds_of_input()

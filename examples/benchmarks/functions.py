@@ -1,0 +1,193 @@
+"""Each numerical function, from the data to its answer, through each way of calling it.
+
+A peer is the textbook formula on the normal equations, written once for NumPy and for JAX.
+"""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from timing import heading, problems, row, seconds
+
+import jaxreg
+
+KEY = jax.random.key(0)
+ONE, MANY = (23_000, 13), (3_000, 90, 5)
+
+
+def solved(xp, X, y, penalty=0.0):
+    A = xp.concatenate([xp.ones_like(X[:, :1]), X], axis=1)
+    gram, df = A.T @ A + penalty, len(y) - A.shape[1]
+    V = xp.linalg.inv(gram)
+    coef = V @ (A.T @ y)
+    e = y - A @ coef
+    return SimpleNamespace(A=A, gram=gram, V=V, coef=coef, e=e, df=df, s2=e @ e / df)
+
+
+def f_tail(xp, f, df1, df2):
+    special = scipy.special if xp is np else jax.scipy.special
+    return special.betainc(df2 / 2, df1 / 2, df2 / (df2 + df1 * f))
+
+
+def leverage(m):
+    return ((m.A @ m.V) * m.A).sum(1)
+
+
+def p_values(xp, m):
+    return f_tail(xp, m.coef**2 / (m.s2 * xp.diag(m.V)), 1, m.df)
+
+
+def prediction(xp, m):
+    return m.A @ m.coef + scipy.special.stdtrit(m.df, 0.975) * xp.sqrt(m.s2 * (1 + leverage(m)))
+
+
+def joint_density(xp, m):
+    """At the fitted rows, where Woodbury's identity leaves the residuals as they are."""
+    n, pulled = len(m.e), m.A.T @ m.e
+    square = (m.e @ m.e - pulled @ xp.linalg.solve(2 * m.gram, pulled)) / m.s2
+    volume = xp.linalg.slogdet(2 * m.gram @ m.V)[1] + n * xp.log(m.s2)
+    constant = scipy.special.gammaln((m.df + n) / 2) - scipy.special.gammaln(m.df / 2)
+    constant -= n / 2 * np.log(np.pi * m.df)
+    return constant - volume / 2 - (m.df + n) / 2 * xp.log1p(square / m.df)
+
+
+def f_test(xp, m):
+    return f_tail(xp, m.coef[1:3] @ xp.linalg.solve(m.V[1:3, 1:3], m.coef[1:3]) / 2 / m.s2, 2, m.df)
+
+
+def anova(xp, m):
+    return f_tail(xp, (m.coef @ xp.linalg.cholesky(m.gram))[1:] ** 2 / m.s2, 1, m.df)
+
+
+def dfbetas(xp, m):
+    slack = 1 - leverage(m)
+    s = xp.sqrt((m.s2 * m.df - m.e**2 / slack) / (m.df - 1))
+    return m.A @ (m.V / xp.sqrt(xp.diag(m.V))) * (m.e / slack / s)[:, None]
+
+
+def left_out(xp, m):
+    slack = 1 - leverage(m)
+    return xp.sqrt((m.s2 * m.df - m.e**2 / slack) / (m.df - 1) / slack)
+
+
+def hc3(xp, m):
+    scores = m.A * (m.e / (1 - leverage(m)))[:, None]
+    return xp.sqrt(xp.diag(m.V @ (scores.T @ scores) @ m.V))
+
+
+def added(xp, m):
+    Z = m.A[:, 1:] ** 2
+    inside = m.A.T @ Z
+    return m.e @ Z / ((Z * Z).sum(0) - (inside * (m.V @ inside)).sum(0))
+
+
+def draws(xp, m, count=200):
+    if xp is np:
+        rng = np.random.default_rng(0)
+        z, chi = rng.standard_normal((count, len(m.V))), rng.chisquare(m.df, (count, 1))
+    else:
+        z = jax.random.normal(KEY, (count, len(m.V)))
+        chi = jax.random.chisquare(KEY, m.df, (count, 1))
+    return m.coef + z @ xp.linalg.cholesky(m.s2 * m.V).T * xp.sqrt(m.df / chi)
+
+
+def in_halves(X, y):
+    half = len(y) // 2
+    both = jaxreg.merge(jaxreg.moments(X[:half], y[:half]), jaxreg.moments(X[half:], y[half:]))
+    return jaxreg.posterior(jaxreg.discount(both, 1.0)).se
+
+
+def of_fit(answer, **options):
+    return lambda X, y: answer(jaxreg.fit(X, y, **options), X, y)
+
+
+def by_hand(answer):
+    return lambda xp, X, y: answer(xp, solved(xp, X, y))
+
+
+def shrunk(xp, X, y, g=50):
+    return solved(xp, X, y).coef[1:] * g / (1 + g)
+
+
+def ridge(xp, X, y):
+    return solved(xp, X, y, np.diag([0.0] + [2.0] * X.shape[1])).coef
+
+
+def r2(xp, X, y):
+    m = solved(xp, X, y)
+    return 1 - m.s2 * m.df / ((y - y.mean()) ** 2).sum()
+
+
+def deviance(xp, m):
+    return m.s2 * m.df + m.coef @ m.gram @ m.coef
+
+
+def difference(X):
+    return np.eye(X.shape[1] + 1)[1] - np.eye(X.shape[1] + 1)[2]
+
+
+JOBS = {
+    "`.p_values`": (of_fit(lambda post, *_: post.p_values), by_hand(p_values)),
+    "`moments`, `merge`, `discount`, `posterior`": (
+        in_halves,
+        by_hand(lambda xp, m: xp.sqrt(m.s2 * xp.diag(m.V))),
+    ),
+    "`Ridge`": (of_fit(lambda post, *_: post.coef, prior=jaxreg.Ridge(2.0)), ridge),
+    "`GPrior`": (of_fit(lambda post, *_: post.coef[1:], prior=jaxreg.GPrior(50)), shrunk),
+    "`predict`": (
+        of_fit(lambda post, X, _: jaxreg.predict(post, X).interval()[1]),
+        by_hand(prediction),
+    ),
+    "`predict_joint`": (
+        of_fit(lambda post, X, y: jaxreg.predict_joint(post, X).log_prob(y)),
+        by_hand(joint_density),
+    ),
+    "`contrast`": (
+        of_fit(lambda post, X, _: jaxreg.contrast(post, difference(X)).marginals.scale),
+        by_hand(lambda xp, m: xp.sqrt(m.s2 * (m.V[1, 1] + m.V[2, 2] - 2 * m.V[1, 2]))),
+    ),
+    "`f_test`": (
+        of_fit(lambda post, *_: jaxreg.f_test(post, indices=[1, 2]).p_value),
+        by_hand(f_test),
+    ),
+    "`anova`": (of_fit(lambda post, *_: jaxreg.anova(post).p_value), by_hand(anova)),
+    "`fit_statistics`": (of_fit(lambda post, *_: jaxreg.fit_statistics(post).r2), r2),
+    "`deviance`": (
+        of_fit(lambda post, X, _: jaxreg.deviance(post, np.zeros(X.shape[1] + 1))),
+        by_hand(deviance),
+    ),
+    "`influence`": (of_fit(lambda *given: jaxreg.influence(*given).dfbetas), by_hand(dfbetas)),
+    "`leave_one_out`": (
+        of_fit(lambda *given: jaxreg.leave_one_out(*given).scale),
+        by_hand(left_out),
+    ),
+    "`sandwich`": (of_fit(lambda *given: jaxreg.sandwich(*given).se), by_hand(hc3)),
+    "`added`": (of_fit(lambda post, X, y: jaxreg.added(post, X, y, X**2).coef), by_hand(added)),
+    "`sample`": (of_fit(lambda post, *_: jaxreg.sample(KEY, post, 200).beta), by_hand(draws)),
+}
+
+
+def speed_ups(ours, theirs):
+    def in_jax(X, y):
+        return theirs(jnp, X, y)
+
+    def gradient(function):
+        return jax.grad(lambda X, y: function(X, y).sum(), (0, 1))
+
+    one, many = problems(*ONE, noise=10), jax.device_put(problems(*MANY))
+    if theirs is not JOBS["`sample`"][1]:
+        np.testing.assert_allclose(ours(*one), theirs(np, *one), rtol=1e-6, atol=1e-12)
+    yield seconds(theirs, np, *one) / seconds(ours, *one)
+    one = jax.device_put(one)
+    for transform, data in ((lambda f: f, one), (jax.vmap, many), (gradient, one)):
+        peer, own = (seconds(jax.jit(transform(f)), *data) for f in (in_jax, ours))
+        yield peer / own
+    jax.clear_caches()  # each program maps memory, and Linux limits the mappings
+
+
+def main():
+    heading("Function", "Plain", "`jit`", "`vmap`", "`grad`")
+    for name, pair in JOBS.items():
+        row(name, *(f"{ratio:.1f}x" for ratio in speed_ups(*pair)))
