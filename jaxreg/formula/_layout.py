@@ -42,7 +42,8 @@ class Block:
 
     def names(self) -> list[str]:
         names = [factor.names(reduced) for factor, reduced in reversed(self.parts)]
-        return [":".join(reversed(one)) or "Intercept" for one in itertools.product(*names)]
+        products = ([*self.term.multipliers, *reversed(one)] for one in itertools.product(*names))
+        return [":".join(product) or "Intercept" for product in products]
 
     def columns(self, entries: Entries, rows: slice, sum_to_zero: bool) -> np.ndarray:
         product = None
@@ -54,7 +55,7 @@ class Block:
                 part = (part[:, :, None] * product[:, None]).reshape(len(part), -1)
             product = part
         if product is None:
-            return np.full((1, 1), self.term.scale)
+            return np.ones((1, 1))
         return product if self.term.scale == 1 else self.term.scale * product
 
 

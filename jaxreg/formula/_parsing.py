@@ -26,7 +26,11 @@ class Term:
 
     label: str
     factors: tuple[Expression, ...]
-    scale: float
+    multipliers: tuple[str, ...]  # as they were written
+
+    @property
+    def scale(self) -> float:
+        return math.prod(map(float, self.multipliers))
 
 
 def parse(
@@ -85,8 +89,11 @@ def _term(term: Any, expression: Callable[[str], Expression]) -> Term:
     numbers = [f.expr for f in term.factors if f.eval_method.value == "literal"]
     factors = tuple(expression(f.expr) for f in term.factors if f.expr not in numbers)
     labels = [f"`{f.label}`" if f.code is None and ":" in f.label else f.label for f in factors]
-    scales = [number for number in numbers if number != "1"]
-    return Term(":".join(scales + labels), factors, math.prod(map(float, scales)))
+    multipliers = tuple(number for number in numbers if number != "1")
+    label = ":".join([*multipliers, *labels])
+    if multipliers and not factors:
+        raise ValueError(f"The term {label} has only numbers. For the intercept, write 1.")
+    return Term(label, factors, multipliers)
 
 
 def _unreadable(formula: str, error: Exception, names: _StandIns) -> str:

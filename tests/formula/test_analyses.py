@@ -307,3 +307,8 @@ def test_functions_of_a_posterior_work_out_a_formulas_terms(fitted):
     assert jaxreg.summary(fitted, level=0.9).title.startswith("y ~ a * b")
     assert_allclose(jaxreg.influence(fitted).leverage, 1 / SIZES[CELL])
     assert_allclose(jaxreg.deviance(fitted, np.zeros(6)), (FRAME.y**2).sum())
+
+
+def test_a_multiplied_coefficient_is_found_by_its_name():
+    rows = rows_of(build("y ~ x:2", FRAME, None, {}), ["x:2", "3 * 2:x = 1"])
+    assert [(row.weights.tolist(), row.constant) for row in rows] == [([0, 1], 0), ([0, 3], 1)]

@@ -279,3 +279,23 @@ def test_new_rows_cut_at_other_points_are_an_unseen_level():
     assert_array_equal(fitted.encode({"band": pd.cut([3, 1], [0, 2, 4])}), [[1], [0]])
     with pytest.raises(ValueError, match="the fit did not see"):
         fitted.encode({"band": pd.cut([1], [0, 3, 4])})
+
+
+@pytest.mark.parametrize(
+    ("terms", "columns"),
+    [
+        ("x:2", {"2:x": 2 * X}),
+        ("x:1", {"x": X}),
+        ("x:0.5:z:3", {"0.5:3:x:z": 1.5 * X * Z}),
+        ("2:g", {"2:g[T.b]": 2 * (ROW % 3 == 1), "2:g[T.c]": 2 * (ROW % 3 == 2)}),
+    ],
+)
+def test_a_number_that_multiplies_a_term_is_in_its_coefficients_names(terms, columns):
+    found = design(f"y ~ {terms}")
+    assert found.layout.names == ["Intercept", *columns]
+    assert_allclose(found.X, np.column_stack([*columns.values()])[ROW != 9])
+
+
+def test_a_term_of_numbers_alone_is_refused():
+    with pytest.raises(ValueError, match="only numbers"):
+        design("y ~ 0 + x + 2:3")
