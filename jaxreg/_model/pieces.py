@@ -66,7 +66,7 @@ def fit_each(
             [(w.T * np.ones_like(d.y.T)).T for w, d in zip(own, rows, strict=True)]
         )
     X, y = (cast(Any, np.concatenate([np.asarray(data[i]) for data in rows])) for i in (0, 1))
-    eps = jax.tree.map(lambda *each: np.max(each, 0), *(given.eps for given in sets))
+    eps = jax.tree.map(lambda *each: np.stack(each, 1), *(given.eps for given in sets))
     whole = last._replace(rows=Data(X, y, weights, None), eps=eps)
     groups = np.repeat(np.arange(len(rows), dtype=np.int32), [len(data.X) for data in rows])
     return in_groups(whole, groups, len(rows), prior, intercept, None)

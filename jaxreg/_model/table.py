@@ -61,10 +61,10 @@ class Table(NamedTuple):
 
 
 class Digits(NamedTuple):
-    """Of each column, the response last."""
+    """Of each column, the response last. The second axis is 1 if the members share them."""
 
-    eps: Float[Array, " p+1"]
-    has_two_words: Bool[Array, " p+1"]
+    eps: Float[Array, "p+1 members"]
+    has_two_words: Bool[Array, "p+1 members"]
 
 
 class Screened(NamedTuple):
@@ -86,10 +86,11 @@ class Screened(NamedTuple):
 
 
 def as_table(given: Given) -> tuple[Table, tuple[Digits, Digits]]:
+    """`given.eps` may have a second axis, over members that came in different types."""
     rows, dtype = given.rows, given.dtype
     words, digits = [], []
     for values, eps in zip(rows[:2], given.eps, strict=True):
-        is_split = is_wider(values, dtype)
+        eps, is_split = eps[:, None] if eps.ndim == 1 else eps, is_wider(values, dtype)
         split = in_two_words(values, dtype) if is_split else None
         words.append((split.high, split.low) if split else (rounded_to(values, dtype), None))
         digits.append(
@@ -108,7 +109,7 @@ def of_each_response(
 
     def of_all(table: Table, of_X: Digits, of_y: Digits, *shared: Any) -> Posterior:
         def of_one(table: Table, of_y: Digits) -> Posterior:
-            return function(table, jax.tree.map(jnp.append, of_X, of_y), *shared)
+            return function(table, jax.tree.map(lambda *both: jnp.vstack(both), of_X, of_y), *shared)
 
         if table.y.ndim == 1:
             return of_one(table, of_y)
@@ -147,9 +148,9 @@ def pairs(q: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def member_sums(products: Any, anchor: Double, units: Array, fault: Array, digits: Digits) -> Sums:
     """From the distinct `products` of the columns `[1, X, y]`, over their `units`.
 
-    The members are the last axis of each argument but `digits`, and of the result.
+    The members are the last axis of each argument, and of the result.
     """
-    p, (eps, has_two_words) = len(units) - 2, (leaf[:, None] for leaf in digits)
+    p, (eps, has_two_words) = len(units) - 2, digits
     x, y, place = slice(p), slice(p, None), pairs(p + 2)[2]
     found = stored(
         Products(*(products[at] for at in (place[:-1, :-1], place[:-1, -1], place[-1:, -1])))

@@ -54,3 +54,12 @@ def test_data_sets_of_different_lengths_keep_their_order():
     assert posts.ok.tolist() == [True, False, True, True]
     assert_allclose(posts.coef[3], exact_fit(X[:11], y[:11]).coef)
     assert_allclose(posts.se[0], exact_fit(X[:20], y[:20]).se)
+
+
+def test_each_data_set_is_trusted_to_the_digits_of_its_own_type():
+    far = X[:37] + 1e9
+    narrow = np.float32(X[:20])
+    posts = jaxreg.fit_each([(narrow, y[:20]), (far, y[:37]), (np.float32(far[:17]), y[:17])])
+    assert posts.ok.tolist() == [True, True, False]
+    assert_allclose(posts.coef[0], exact_fit(np.float64(narrow), y[:20]).coef)
+    assert_allclose(posts.coef[1], exact_fit(far, y[:37]).coef)
