@@ -109,7 +109,9 @@ def of_each_response(
 
     def of_all(table: Table, of_X: Digits, of_y: Digits, *shared: Any) -> Posterior:
         def of_one(table: Table, of_y: Digits) -> Posterior:
-            return function(table, jax.tree.map(lambda *both: jnp.vstack(both), of_X, of_y), *shared)
+            return function(
+                table, jax.tree.map(lambda *both: jnp.vstack(both), of_X, of_y), *shared
+            )
 
         if table.y.ndim == 1:
             return of_one(table, of_y)

@@ -10,81 +10,29 @@ import jax
 import numpy as np
 
 import jaxreg
-from jaxreg._inference.hypotheses import FTest, shifted
-from jaxreg._inference.robust import Sandwich
 from jaxreg._inputs.data import Labels, as_given
-from jaxreg._jax.records import is_traced
 from jaxreg._model.fit import REFERENCE, fit_or_raise
 from jaxreg._model.posterior import Posterior, as_reference
 from jaxreg._model.priors import Prior, as_prior
-from jaxreg._report.table import Table, Tabular, listing
-from jaxreg.formula._columns import UNITS, kind_of, pd, read
-from jaxreg.formula._combinations import Combination, flattened, rows_of, term_named
-from jaxreg.formula._design import Design, build, new_weights
-from jaxreg.formula._factors import Categorical
+from jaxreg._report.table import Table
+from jaxreg.formula._coefficients import Coefficients
+from jaxreg.formula._columns import pd, read
+from jaxreg.formula._combinations import Combination, flattened
+from jaxreg.formula._design import build, new_weights
 from jaxreg.formula._grouped import fit_by_group
-from jaxreg.formula._marginal import MarginalTests, containing
+from jaxreg.formula._marginal import MarginalTests
 from jaxreg.formula._means import Means, marginal_means
 from jaxreg.formula._robust import RobustFit
-from jaxreg.formula._rounding import check_rounding
 from jaxreg.formula._tables import contrast_table, estimate_table, interval, labels
 from jaxreg.formula._wording import of_formulas
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit(Tabular):
+class Fit(Coefficients):
     """The result of `jaxreg.formula.fit`. It prints as its summary."""
 
-    formula: str
     posterior: Posterior
-    design: Design
-    """`X`, `y` and `weights` as they were fitted, and `rows`, the frame's labels for them."""
     _frame: Any = None  # for clusters that the formula does not name
-    _errors: Sandwich | None = None  # inside a `RobustFit`
-
-    @property
-    def _result(self) -> Any:
-        return self._errors or self.posterior
-
-    @property
-    def names(self) -> list[str]:
-        """Of the coefficients."""
-        return list(self.design.layout.names)
-
-    @property
-    def terms(self) -> dict[str, list[int]]:
-        """The coefficient indices of each term, the intercept apart."""
-        return {term.label: list(at) for term, at in self.design.layout.terms.items()}
-
-    @property
-    def dropped(self) -> int:
-        """How many rows had a missing value, or had no earlier row for a lag."""
-        return self.design.dropped
-
-    def summary(self, *, level: float = 0.95) -> Table:
-        """The coefficient table, with intervals that hold `level` of the mass."""
-        design, table = self.design, jaxreg.summary(self._result, level=level)
-        columns, notes = dict(table.columns), list(table.notes)
-        if not (kept := design.aliasing.kept).all():
-            notes.append("They add nothing to the others, as a factor is nested or a cell is empty")
-            for name in columns.keys() - {"term"}:
-                columns[name] = np.where(kept, columns[name], np.nan)
-        if self.dropped:
-            rows = "1 row" if self.dropped == 1 else f"{self.dropped:,} rows"
-            notes.append(f"{rows} dropped for missing values")
-        notes += [
-            f"{name} is in {UNITS[kind_of(design.table.series[name])]}" for name in design.in_days
-        ]
-        notes += [
-            f"Blank text is a level of {factor.label}: make it None to drop those rows"
-            for factor in design.factors
-            if isinstance(factor, Categorical) and any(not str(x).strip() for x in factor.levels)
-        ]
-        title = f"{self.formula}: {table.title}"
-        return dataclasses.replace(table, title=title, columns=columns, notes=notes)
-
-    def table(self) -> Table:
-        return self.summary()
 
     def anova(self, *, kind: int = 1) -> Table:
         """The analysis of variance, by term.
@@ -120,20 +68,6 @@ class Fit(Tabular):
         wanted = list(dict.fromkeys(map(str, flattened(factors))))
         return marginal_means(self.design, self.posterior, wanted, level)
 
-    def contrast(self, *combinations: Combination) -> jaxreg.MultivariateT:
-        """The joint posterior of some combinations of the coefficients.
-
-        Args:
-            combinations: each a term, a coefficient, text such as `"a - b"`, or a dict such as
-                `{"a": 1, "b": -1}`. An equation stands for its left side less its right.
-
-        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
-        >>> print(jaxreg.formula.fit("y ~ site", frame).contrast("site[T.b] / 2").loc.round())
-        [2.]
-        """
-        _, L, constants = self._rows(combinations)
-        return shifted(jaxreg.contrast(self._result, L), constants)
-
     def contrast_table(self, *combinations: Combination, level: float = 0.95) -> Table:
         """The same combinations as for `contrast`, each with its interval and p-value.
 
@@ -148,29 +82,6 @@ class Fit(Tabular):
         title = f"{self.formula}: Contrasts"
         return contrast_table(title, names, self.posterior, L, constants, level)
 
-    def f_test(self, *combinations: Combination, value: Any = 0.0) -> FTest:
-        """Test that some combinations are all `value`. With none, test all the slopes.
-
-        A term that is inside an interaction gets the test of `anova(kind=2)`, which does not depend
-        on the baseline. To test a coefficient of the same name, write an equation: `"x = 0"`.
-
-        Args:
-            combinations: as for `contrast`, or equations such as `"a - b = 0"`.
-            value: one number, or one for each row of the contrast.
-
-        >>> frame = {"y": [1.0, 3.5, 4.0, 6.5], "x": [1, 2, 3, 4]}
-        >>> print(np.array(jaxreg.formula.fit("y ~ x", frame).f_test("x = 1").p_value).round(3))
-        0.132
-        """
-        if not combinations:
-            return jaxreg.f_test(self._result, value=value)
-        if (L := self._marginal_hypothesis(combinations, value)) is not None:
-            return jaxreg.f_test(self._result, L=L)
-        _, L, constants = self._rows(combinations)
-        if constants.any() and not _is_zero(value):
-            raise TypeError("Give the values in the equations or as value=, not both.")
-        return jaxreg.f_test(self._result, L=L, value=constants if constants.any() else value)
-
     def predict(self, frame: Any, *, weights: Any = None) -> jaxreg.StudentT:
         """A new observation for each row, NaN where a value is missing.
 
@@ -183,10 +94,6 @@ class Fit(Tabular):
         [6.]
         """
         return self._predict(jaxreg.predict, frame, weights=new_weights(weights, frame))
-
-    def predict_mean(self, frame: Any) -> jaxreg.StudentT:
-        """The regression function at each row."""
-        return self._predict(jaxreg.predict_mean, frame)
 
     def predict_joint(self, frame: Any, *, weights: Any = None) -> jaxreg.MultivariateT:
         """The new observations of `predict`, together."""
@@ -247,7 +154,7 @@ class Fit(Tabular):
             clusters = np.where(clusters < 0, np.nan, clusters) if clusters.min() < 0 else clusters
         options = {"kind": kind, "clusters": clusters, "lags": lags, "weights": design.weights}
         errors = jaxreg.sandwich(post, design.X, design.y, **options)
-        return RobustFit(dataclasses.replace(self, _errors=errors), errors)
+        return RobustFit(self.formula, errors, design)
 
     def _beside_rows(self, column: Any) -> Any:
         """Any column of the frame by name, or given whole, in the rows that were fitted."""
@@ -261,44 +168,6 @@ class Fit(Tabular):
         if not is_same:
             raise ValueError("The frame's rows have changed since the fit. Fit it again.")
         return now.series[column][design.kept].rename(column)
-
-    def _predict(self, predict: Any, frame: Any, **options: Any) -> Any:
-        new = self.design.read(frame)
-        X = self.design.encode(new)
-        law = predict(self._result, X, **options)
-        check_rounding(self.posterior, law, self.design, new, X)
-        return law
-
-    def _rows(self, combinations: Any) -> tuple[list[str], np.ndarray, np.ndarray]:
-        rows = rows_of(self.design, combinations)
-        L, constants = np.array([row.weights for row in rows]), [row.constant for row in rows]
-        return [row.label for row in rows], L, np.array(constants, float)
-
-    def _marginal_hypothesis(self, combinations: Any, value: Any) -> np.ndarray | None:
-        """For terms whose own coefficients would make a test that depends on the coding."""
-        design = self.design
-        named = [term_named(design, one) for one in flattened(combinations)]
-        terms = [term for term in named if term]
-        ignoring, is_plain = containing(design.layout, terms), all(named) and _is_zero(value)
-        if ignoring and not is_plain:
-            raise ValueError(
-                f"A term inside the interaction {ignoring[0].label!r} can be tested only against "
-                "0, and only with other whole terms. To test a coefficient at the baseline, write "
-                'an equation, as in "x = 1".'
-            )
-        if not (terms and is_plain) or (design.aliasing.kept.all() and not ignoring):
-            return None
-        L = MarginalTests(design, self.posterior).hypothesis(terms, ignoring)
-        if not len(L):
-            raise ValueError(
-                "There is nothing to test: the other terms already tell apart the levels of "
-                f"{listing([repr(term.label) for term in terms])}. Use .anova() or .means()."
-            )
-        return L
-
-
-def _is_zero(value: Any) -> bool:
-    return not is_traced(value) and not np.any(value)
 
 
 def fit(

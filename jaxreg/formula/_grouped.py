@@ -20,6 +20,7 @@ from jaxreg._report.table import MOST_ROWS_SHOWN, Table, Tabular, listing
 from jaxreg.formula._columns import is_missing, kind_of, like, pd, read
 from jaxreg.formula._design import Design, new_weights
 from jaxreg.formula._rounding import check_rounding_in_groups
+from jaxreg.formula._tables import dropped_notes, only_where
 from jaxreg.formula._text import check_spellings
 from jaxreg.formula._wording import of_formulas
 
@@ -55,8 +56,7 @@ class GroupedFit(Tabular):
         table = jaxreg.summary(self.posterior, level=level)
         columns, status = dict(table.columns), np.asarray(self.posterior.status)
         member, kept = columns.pop("member"), self.design.aliasing.kept
-        for name in columns.keys() - {"term"} if not kept.all() else ():
-            columns[name] = np.where(np.tile(kept, len(status)), columns[name], np.nan)
+        columns = only_where(np.tile(kept, len(status)), columns)
         names = np.array([code.name for code in jaxreg.Status], object)
         columns["status"] = names[status[member]]
         heading = f"{self.by} (group)" if self.by in columns else self.by
@@ -65,10 +65,7 @@ class GroupedFit(Tabular):
         ]
         if left_out := [self.design.layout.names[j] for j in np.flatnonzero(~kept)]:
             notes.append(f"Left out, as they add nothing to the others: {listing(left_out)}")
-        if dropped := self.design.dropped:
-            notes.append(
-                f"{dropped:,} {'row' if dropped == 1 else 'rows'} dropped for missing values"
-            )
+        notes += dropped_notes(self.design.dropped)
         title = f"{self.formula}, by {self.by}: {table.title}"
         columns = {heading: np.asarray(self.groups)[member]} | columns
         digits = table.digits | {heading: _digits_of(self.groups[:MOST_ROWS_SHOWN])}

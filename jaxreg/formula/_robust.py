@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+
+from jaxtyping import Array, Float
 
 from jaxreg._inference.robust import Sandwich
-from jaxreg._report.table import Table, Tabular
-
-if TYPE_CHECKING:
-    from jaxreg.formula._fit import Fit
-
-_OF_SANDWICH = "coef", "se", "df", "t", "p_values", "log_p_values", "interval", "status", "ok"
-_OF_FIT = "formula", "names", "terms", "summary", "f_test", "contrast", "predict_mean"
+from jaxreg._model.marginals import Marginals
+from jaxreg.formula._coefficients import Coefficients
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class RobustFit(Tabular):
+class RobustFit(Coefficients, Marginals):
     """The result of `Fit.sandwich`. It prints as its summary.
 
     It has the numbers of `jaxreg.sandwich`'s result, and `summary`, `f_test`, `contrast` and
     `predict_mean` as a `Fit` has them.
+
+    >>> frame = {"y": [1.0, 3.5, 4.0, 6.5, 7.0], "x": [1, 2, 3, 4, 5], "site": list("aabbc")}
+    >>> robust = jaxreg.formula.fit("y ~ x", frame).sandwich(clusters="site")
+    >>> print(robust.names, robust.df)
+    ['Intercept', 'x'] 2.0
     """
 
-    _fit: Fit
     posterior: Sandwich
+    df: Float[Array, ""] = dataclasses.field(init=False)
 
-    def table(self) -> Table:
-        return self._fit.summary()
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _OF_SANDWICH + _OF_FIT:
-            return getattr(self._fit if name in _OF_FIT else self.posterior, name)
-        raise AttributeError(
-            f"A sandwich has no {name!r}. It has {', '.join(_OF_SANDWICH + _OF_FIT)}."
-        )
+    def __post_init__(self) -> None:
+        own = self.posterior
+        vars(self).update(coef=own.coef, se=own.se, df=own.df, status=own.status, _df=own._df)

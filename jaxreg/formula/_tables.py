@@ -20,6 +20,17 @@ def labels(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(values, object)
 
 
+def only_where(kept: np.ndarray, columns: dict[str, Any]) -> dict[str, Any]:
+    """A summary's columns, with NaN in the rows of coefficients that were left out."""
+    numbers = () if kept.all() else columns.keys() - {"term"}
+    return columns | {name: np.where(kept, columns[name], np.nan) for name in numbers}
+
+
+def dropped_notes(count: int) -> list[str]:
+    rows = "1 row" if count == 1 else f"{count:,} rows"
+    return [f"{rows} dropped for missing values"] if count else []
+
+
 def estimate_table(
     title: str, rows: Mapping[str, np.ndarray], heading: str, law: Any, level: float
 ) -> Table:

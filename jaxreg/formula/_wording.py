@@ -2,7 +2,7 @@
 
 _REWORDINGS = {
     " of X is": " is",
-    " of X, which": ", which",
+    " of X,": ",",
     'Centre the data before they become float32, pass columns="independent"': (
         "Use center() or poly() in its term, take that term out"
     ),

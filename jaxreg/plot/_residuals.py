@@ -106,9 +106,9 @@ def added(
     The line's slope is the candidate's coefficient, were it added. For a formula's fit, the
     candidate may be the name of any column of the frame.
     """
+    post, X, y, rows, _ = _own_data(fit, X, y, rows)
     if hasattr(fit, "design"):
         candidate = fit._beside_rows(candidate)
-    post, X, y, rows, _ = _own_data(fit, X, y, rows)
     name, z = getattr(candidate, "name", None) or "candidate", as_numbers(candidate, "candidate")
     left = jaxreg.influence(post, X, y, **rows)
     if z.shape != np.shape(y):

@@ -1,5 +1,7 @@
 """Tests, means and comparisons of a formula's fit, against least squares by hand."""
 
+import ast
+import inspect
 import itertools
 
 import numpy as np
@@ -11,11 +13,13 @@ from scipy import stats
 
 import jaxreg
 from jaxreg import formula
+from jaxreg._model import diagnosis
 from jaxreg.formula._combinations import rows_of
 from jaxreg.formula._compare import _restrictions
 from jaxreg.formula._design import build
 from jaxreg.formula._grid import Grid
 from jaxreg.formula._marginal import MarginalTests
+from jaxreg.formula._wording import _REWORDINGS
 
 RNG = np.random.default_rng(1)
 CELL = np.repeat(np.arange(6), [2, 6, 3, 5, 4, 4])
@@ -312,3 +316,24 @@ def test_functions_of_a_posterior_work_out_a_formulas_terms(fitted):
 def test_a_multiplied_coefficient_is_found_by_its_name():
     rows = rows_of(build("y ~ x:2", FRAME, None, {}), ["x:2", "3 * 2:x = 1"])
     assert [(row.weights.tolist(), row.constant) for row in rows] == [([0, 1], 0), ([0, 3], 1)]
+
+
+def test_every_phrase_that_a_formula_rewords_is_one_that_a_failed_fit_uses():
+    nodes = ast.walk(ast.parse(inspect.getsource(diagnosis)))
+    text = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    assert [phrase for phrase in _REWORDINGS if phrase.strip() not in text] == []
+
+
+@pytest.mark.slow
+def test_a_sandwich_has_its_own_numbers_and_no_model_of_a_new_row():
+    robust = formula.fit("y ~ x", FRAME).sandwich(kind="HC0")
+    X, y = np.c_[ONE, FRAME.x], FRAME.y.to_numpy()
+    coef = np.linalg.lstsq(X, y)[0]
+    root = np.linalg.pinv(X) * (y - X @ coef)
+    se = np.linalg.norm(root, axis=1)
+    assert_allclose(robust.p_values, 2 * stats.t.sf(abs(coef) / se, 22))
+    assert_allclose(robust.interval(0.9), stats.t.interval(0.9, 22, coef, se))
+    assert_allclose(robust.f_test("x").statistic, (coef[1] / se[1]) ** 2)
+    assert_allclose(jaxreg.predict_mean(robust, FRAME).scale, np.linalg.norm(X @ root, axis=1))
+    with pytest.raises(TypeError, match="model of the noise"):
+        jaxreg.predict(robust, FRAME)
