@@ -164,17 +164,16 @@ def squared_distance(t: MultivariateT, x: Array) -> tuple[Array, Array, Array, A
     remainders = jnp.abs(jnp.diagonal(root, axis1=-2, axis2=-1))
     square = jnp.sum(whiten(root, x - loc) ** 2, axis=-1)
     # In the direction of least spread, the rounding of `loc` can be far beyond its scale.
-    blur = jnp.finfo(dtype).eps * (jnp.abs(t.loc) / remainders).max(-1)
-    square, blur, regular = same_rank(square, blur, regular)
+    rounding = jnp.finfo(dtype).eps * (jnp.abs(t.loc) / remainders).max(-1)
+    square, rounding, regular = same_rank(square, rounding, regular)
     is_off = jnp.logical_and(*same_rank(is_fixed, x != loc)).any(-1)
     results = (
         jnp.where(is_off, jnp.inf, square),
         jnp.log(remainders).sum(-1),
         rank - is_fixed.sum(-1, dtype),
     )
-    return tuple(
-        same_rank(*results, jnp.logical_and(*same_rank(valid, regular & (blur**2 <= 1 + square))))
-    )  # type: ignore[return-value]
+    valid = jnp.logical_and(*same_rank(valid, regular & (rounding**2 <= 1 + square)))
+    return tuple(same_rank(*results, valid))  # type: ignore[return-value]
 
 
 def _on_diagonal(values: Float[Array, "*batch k"]) -> Float[Array, "*batch k k"]:
@@ -203,7 +202,7 @@ def draw_with_mixing(t: MultivariateT, key: Array, shape: tuple[int, ...]) -> tu
 @jax.jit
 def _log_prob(t: MultivariateT, x: Array) -> Array:
     square, volume, k, valid = squared_distance(t, x)
-    df = variance_ratio.finite(_beside(t.df, square, valid))
+    df = variance_ratio.finite(_df_like(t.df, square, valid))
     density = student.log_constant(df, k) - (df + k) / 2 * jnp.log1p(square / df) - volume
     return jnp.where(valid, density, jnp.nan)
 
@@ -211,13 +210,13 @@ def _log_prob(t: MultivariateT, x: Array) -> Array:
 @jax.jit
 def _mass_outside(t: MultivariateT, x: Array) -> Array:
     square, _, k, valid = squared_distance(t, x)
-    df = _beside(t.df, square, valid)
+    df = _df_like(t.df, square, valid)
     area = variance_ratio.area(lower=False, log=False)
     mass = area(square / k, k / 2, variance_ratio.finite(df / 2))
     return jnp.where(valid, mass, jnp.nan)
 
 
-def _beside(df: Array, square: Array, valid: Array) -> Array:
+def _df_like(df: Array, square: Array, valid: Array) -> Array:
     return same_rank(jnp.where(df > 0, df, 1), square)[0].astype(square.dtype)
 
 

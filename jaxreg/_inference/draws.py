@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -42,8 +43,9 @@ def sample(key: PRNGKeyArray, post: Posterior, shape: int | tuple[int, ...] = ()
     """
     if isinstance(key, Posterior):
         raise TypeError("The key comes first: jaxreg.sample(key, post, shape).")
-    draws, is_blurred = _sample(key, as_posterior(post), as_shape(shape))
-    if is_blurred is not None and not is_traced(is_blurred) and not is_blurred.ndim and is_blurred:
+    draws, is_imprecise = _sample(key, as_posterior(post), as_shape(shape))
+    is_known = is_imprecise is not None and not is_traced(is_imprecise)
+    if is_known and not np.ndim(is_imprecise) and is_imprecise:
         raise ValueError(
             "float32 cannot hold draws of these coefficients: rounding the intercept would move "
             "the line off the data. Draw from predict_mean or predict, centre X and y before the "
@@ -58,20 +60,20 @@ def _sample(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Draws,
         beta, mixing = _with_no_matrix(key, post, shape)
     else:
         beta, mixing = draw_with_mixing(post.beta, key, shape)
-    sigma, is_blurred = jnp.broadcast_to(post.s, mixing.shape) / mixing, None
+    sigma, is_imprecise = jnp.broadcast_to(post.s, mixing.shape) / mixing, None
     if post.intercept and beta.dtype == jnp.float32:
         rounding = jnp.finfo(beta.dtype).eps / 4 * (jnp.abs(post.coef) + post.se)[..., 0]
-        is_blurred = post.ok & (
+        is_imprecise = post.ok & (
             rounding > STANDARD_ERRORS * post.s * (1 + factor_of(post).level_variance) ** 0.5
         )
-        beta = jnp.where(lax.expand_dims(is_blurred[..., None], range(len(shape))), jnp.nan, beta)
-    return Draws(beta, sigma), is_blurred
+        beta = jnp.where(lax.expand_dims(is_imprecise[..., None], range(len(shape))), jnp.nan, beta)
+    return Draws(beta, sigma), is_imprecise
 
 
 def _with_no_matrix(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """Of a wide fit: a spherical T, and then the factor."""
     zeros, df = jnp.zeros_like(post.coef), jnp.broadcast_to(df_of(post), post.s.shape)
-    sphere = MultivariateT._of(df, zeros, zeros[..., None], zeros + post.s[..., None])
-    steps, mixing = draw_with_mixing(sphere, key, shape)
+    spherical = MultivariateT._of(df, zeros, zeros[..., None], zeros + post.s[..., None])
+    steps, mixing = draw_with_mixing(spherical, key, shape)
     steps = times(batched(unit_factor)(post), steps)
     return jnp.broadcast_to(post.coef, steps.shape) + steps, mixing

@@ -35,10 +35,10 @@ from jaxreg._model.table import (
     Digits,
     Table,
     member_sums,
+    one_pass_solution,
     pairs,
     plainly_summed,
     screened,
-    vouched,
     with_ones,
 )
 
@@ -54,14 +54,14 @@ class Work(NamedTuple):
     table: Table
     columns: Array | None
     blocks: Blocks
-    anchors: Double  # (size, p + 1)
+    origins: Double  # (size, p + 1)
 
     def read(self, at: Int[Array, " r"], in_order: bool = False) -> tuple[Array, Table, Double]:
-        """The groups of these blocks, their rows as `(block, row)`, and their anchors.
+        """The groups of these blocks, their rows as `(block, row)`, and their origins.
 
         Rows `in_order` are read with no gather. At the end they start earlier, with no group.
         """
-        size, n = len(self.anchors.high), len(self.table.X)
+        size, n = len(self.origins.high), len(self.table.X)
         if self.blocks.rows is None and in_order:
             start = jnp.minimum(at[0], n - len(at))
             groups, own = jax.tree.map(
@@ -77,7 +77,7 @@ class Work(NamedTuple):
             if self.blocks.rows is not None:
                 weights = jnp.ones_like(own.y) if own.weights is None else own.weights
                 own = own._replace(weights=jnp.where(rows < n, weights, 0))
-        return groups, own, self.anchors.map(lambda word: take(word, groups)[:, None])
+        return groups, own, self.origins.map(lambda word: take(word, groups)[:, None])
 
     def in_steps(self, step: Callable[[Any, Array], Any], start: Any, count: Any) -> Any:
         """`step(done, positions)` for the first `count` positions, and a few past them."""
@@ -99,34 +99,36 @@ def group_sums(
     A label of -1 is not valid, and fails them all if its row counts.
     """
     dtype, q = table.X.dtype, table.X.shape[1] + 2
-    is_lost = some(groups < 0 if table.weights is None else (groups < 0) & (table.weights != 0))
-    log_weights_for, anchors = _heaviest(table, groups, size, columns)
-    work = Work(table, columns, _blocks(groups, size, q), anchors)
+    has_bad_label = some(
+        groups < 0 if table.weights is None else (groups < 0) & (table.weights != 0)
+    )
+    log_weights_for, origins = _heaviest(table, groups, size, columns)
+    work = Work(table, columns, _blocks(groups, size, q), origins)
     plain, counts, run = _plain_products(work, groups)
     count, log_weights = counted(counts, dtype), log_weights_for(counts.astype(dtype))
     plain, (first, second, place) = plain.map(jnp.transpose), pairs(q)
     fixed, ones = lax.stop_gradient(plain), jnp.ones((q, size), dtype)
-    fault = jnp.where(is_lost, X_NOT_FINITE, _faults(table, groups, fixed.high, columns))
+    fault = jnp.where(has_bad_label, X_NOT_FINITE, _faults(table, groups, fixed.high, columns))
 
     def sums_of(products: Any, units: Array) -> Sums:
-        return member_sums(products, anchors.map(jnp.transpose), units, fault, digits)
+        return member_sums(products, origins.map(jnp.transpose), units, fault, digits)
 
     summed = plainly_summed(fixed.high[np.diagonal(place)], run.astype(dtype))
-    trial = jax.vmap(functools.partial(vouched, columns=columns), -1)(
+    trial = jax.vmap(functools.partial(one_pass_solution, columns=columns), -1)(
         sums_of(fixed.high, ones), count, summed
     )
     is_hard = ~trial.is_settled & (fault == 0) & (counts > 0)
 
-    def mended() -> tuple[Double, Array]:
+    def summed_exactly() -> tuple[Double, Array]:
         exact = _exact_products(lax.stop_gradient(work), is_hard, counts)
         return choose(is_hard[None], jax.tree.map(jnp.transpose, exact), (fixed, ones))
 
-    products, units = lax.cond(anywhere(is_hard), mended, lambda: (fixed, ones))
+    products, units = lax.cond(anywhere(is_hard), summed_exactly, lambda: (fixed, ones))
     is_finite = (fault <= NEGATIVE_WEIGHT)[None]
     products = zero_unless(is_finite, products)
-    moving = jnp.where(is_finite & jnp.isfinite(fixed.high), tangent_only(plain.value), 0)
-    moving = moving * reciprocal(units[first]) * reciprocal(units[second])
-    return sums_of(Double(products.high, products.low + moving), units), count, log_weights
+    tangent = jnp.where(is_finite & jnp.isfinite(fixed.high), tangent_only(plain.value), 0)
+    tangent = tangent * reciprocal(units[first]) * reciprocal(units[second])
+    return sums_of(Double(products.high, products.low + tangent), units), count, log_weights
 
 
 def _into(array: Array, groups: Array, operation: str, values: Any) -> Array:
@@ -163,8 +165,8 @@ def _heaviest(
         logs = _into(logs, groups, "add", jnp.where(is_in, own, 0))
     at = _into(jnp.full(size, -1, np.int32), groups, "max", rows)
     chosen = screened(jax.tree.map(lambda leaf: take(leaf, jnp.maximum(at, 0)), table), columns)
-    anchors = lax.stop_gradient(zero_unless(at[:, None] >= 0, chosen.values))
-    return lambda count: logs + count * log_top, anchors
+    origins = lax.stop_gradient(zero_unless(at[:, None] >= 0, chosen.values))
+    return lambda count: logs + count * log_top, origins
 
 
 def _blocks(groups: Array, size: int, q: int) -> Blocks:
@@ -186,7 +188,7 @@ def _blocks(groups: Array, size: int, q: int) -> Blocks:
 
 def _plain_products(work: Work, groups: Array) -> tuple[Double, Array, Array]:
     """With each group's count and longest run of additions. Large groups spread over `lanes`."""
-    size, blocks, dtype = len(work.anchors.high), len(work.blocks.groups), work.table.X.dtype
+    size, blocks, dtype = len(work.origins.high), len(work.blocks.groups), work.table.X.dtype
     first, second, _ = pairs(work.table.X.shape[1] + 2)
     lanes = max(1, min(blocks // (size * 128), 4096))
 
@@ -197,12 +199,12 @@ def _plain_products(work: Work, groups: Array) -> tuple[Double, Array, Array]:
 
     def step(work: Work, done: Array, at: Array, is_screened: bool = False) -> Array:
         """Only derivatives need rows screened. Otherwise a NaN stays in its own group's sums."""
-        groups, rows, anchors = work.read(at, in_order=True)
+        groups, rows, origins = work.read(at, in_order=True)
         (Z, low), weights = rows.joined(work.columns), rows.weights
-        Z = Z - anchors.high if low is None else Z - anchors.high + (low - anchors.low)
+        Z = Z - origins.high if low is None else Z - origins.high + (low - origins.low)
         if is_screened:
             own = screened(rows, work.columns)
-            Z, weights = own.shifted(anchors).value, own.weights
+            Z, weights = own.shifted(origins).value, own.weights
             mark = jnp.where((own.fault > NEGATIVE_WEIGHT).any(1), np.nan, 0).astype(dtype)
             marks = jnp.where(np.arange(len(first))[None] > 0, mark[:, None], 0)
             done = _into(done, cells(groups, at), "add", marks)
@@ -257,17 +259,17 @@ def _exact_products(
     count = is_wanted.sum(dtype=np.int32)
 
     def read(at: Array) -> tuple[Array, Double]:
-        groups, rows, anchors = work.read(wanted.at[at].get(mode="fill", fill_value=blocks))
+        groups, rows, origins = work.read(wanted.at[at].get(mode="fill", fill_value=blocks))
         own = screened(rows, work.columns)
-        Z = with_ones(own.shifted(anchors))
+        Z = with_ones(own.shifted(origins))
         return groups, stored(Z if rows.weights is None else Z * jnp.sqrt(own.weights)[..., None])
 
-    def widened(done: Array, at: Array) -> Array:
+    def running_max(done: Array, at: Array) -> Array:
         groups, Z = read(at)
         return done.at[groups].max(largest(jnp.abs(Z.high), 1), mode="drop")
 
-    spread = work.in_steps(widened, jnp.zeros((size, q), dtype), count)
-    units = unit_for(spread, jnp.pad(work.anchors.high, ((0, 0), (1, 0))) * spread[:, :1])
+    spread = work.in_steps(running_max, jnp.zeros((size, q), dtype), count)
+    units = unit_for(spread, jnp.pad(work.origins.high, ((0, 0), (1, 0))) * spread[:, :1])
 
     # Each round takes as many bits of the products as can be added up with no overflow.
     integer, info = jnp.dtype(f"int{8 * dtype.itemsize}"), jnp.finfo(dtype)

@@ -1,7 +1,7 @@
 """One table of rows that many regressions draw on, as groups and windows do.
 
-Each member is summed about one of its own rows, its *anchor*. So float64 data on the host need no
-common origin with float64 off: they come in two words, and the anchor comes off both.
+Each member is summed about one of its own rows, its *origin*. So with float64 off, float64 data
+on the host need no common shift: they come in two words, and the origin comes off both.
 """
 
 from __future__ import annotations
@@ -76,8 +76,8 @@ class Screened(NamedTuple):
     counts: Bool[Array, " r"]
     fault: Array
 
-    def shifted(self, anchors: Double) -> Double:
-        gaps = exact_sum(self.values.high, -anchors.high) + (self.values.low - anchors.low)
+    def shifted(self, origins: Double) -> Double:
+        gaps = exact_sum(self.values.high, -origins.high) + (self.values.low - origins.low)
         return gaps.map(lambda word: jnp.where(self.is_usable[..., None], word, 0))
 
     @property
@@ -147,7 +147,7 @@ def pairs(q: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return first, second, place
 
 
-def member_sums(products: Any, anchor: Double, units: Array, fault: Array, digits: Digits) -> Sums:
+def member_sums(products: Any, origin: Double, units: Array, fault: Array, digits: Digits) -> Sums:
     """From the distinct `products` of the columns `[1, X, y]`, over their `units`.
 
     The members are the last axis of each argument, and of the result.
@@ -158,13 +158,13 @@ def member_sums(products: Any, anchor: Double, units: Array, fault: Array, digit
         Products(*(products[at] for at in (place[:-1, :-1], place[:-1, -1], place[-1:, -1])))
     )
     own_units = units[:1], units[1:-1], units[-1:]
-    sums = from_products(found, (anchor[x], anchor[y]), own_units, (eps[x], eps[y]))
-    # Two words were rounded only once the anchor was off, apart from the second word itself.
-    lost = accuracy.ROUNDINGS * jnp.finfo(units.dtype).eps * anchor.high * reciprocal(units[1:])
-    near = high(products)[np.diagonal(place)[1:]] + sums.weight.high[None] * lost**2
-    near = jax.lax.stop_gradient(near)
+    sums = from_products(found, (origin[x], origin[y]), own_units, (eps[x], eps[y]))
+    # Two words were rounded only once the origin was off, apart from the second word itself.
+    error = accuracy.ROUNDINGS * jnp.finfo(units.dtype).eps * origin.high * reciprocal(units[1:])
+    squares = high(products)[np.diagonal(place)[1:]] + sums.weight.high[None] * error**2
+    squares = jax.lax.stop_gradient(squares)
     of_x, of_y = (
-        replace(own, magnitude=jnp.where(has_two_words[at], near[at], own.magnitude))
+        replace(own, magnitude=jnp.where(has_two_words[at], squares[at], own.magnitude))
         for own, at in ((sums.x, x), (sums.y, y))
     )
     flags = {
@@ -176,11 +176,11 @@ def member_sums(products: Any, anchor: Double, units: Array, fault: Array, digit
 
 
 def plainly_summed(squares: Array, run: Array) -> Summed:
-    """From the `squares` of `[1, X, y]` about the anchors, and the longest `run` of additions."""
+    """From the `squares` of `[1, X, y]` about the origins, and the longest `run` of additions."""
     return Summed(accuracy.run_error(run, squares.dtype), squares[1:-1], squares[-1:])
 
 
-def vouched(sums: Sums, count: Double, summed: Summed, columns: Array | None) -> Solution:
+def one_pass_solution(sums: Sums, count: Double, summed: Summed, columns: Array | None) -> Solution:
     """Of one member by the first method, which says whether its plain sums are good enough."""
     return solve(replace(posed(sums, count, True, columns, Method.ONE_PASS), summed=summed))
 
@@ -199,7 +199,7 @@ def posteriors(
     def of_member(one: Moments, summed: Summed | None) -> tuple[Posterior, Array]:
         if summed is None:
             return update(one, prior, intercept, columns)
-        found = vouched(one._sums, one._count, summed, mask_of(columns))
+        found = one_pass_solution(one._sums, one._count, summed, mask_of(columns))
         own = found if intercept and not isinstance(columns, Independent) else None
         post, is_settled = update(one, prior, intercept, columns, own, Method.ONE_PASS)
         return post, is_settled & found.is_settled

@@ -153,16 +153,16 @@ def _of_blocks(
     q, window = len(units), own.weights.shape[1]
     terms = functools.partial(_products, units=units, is_exact=is_exact)
     found = _totals(terms, own, before, is_weighted), _tallies(own, before, is_weighted)
-    (products, anchors), (count, log_weights, fault) = jax.tree.map(
+    (products, origins), (count, log_weights, fault) = jax.tree.map(
         lambda a: a.reshape(*a.shape[:-2], -1), found
     )
     products = Double.of(products)
     # The units are the whole series', and one window may be too small to square in them.
     squares, info = products.high[np.diagonal(pairs(q)[2])], jnp.finfo(units.dtype)
-    is_lost = ~every((squares == 0) | (squares >= info.tiny / info.eps**2))
-    fault = jnp.where(is_lost, X_NOT_FINITE, fault)
+    underflows = ~every((squares == 0) | (squares >= info.tiny / info.eps**2))
+    fault = jnp.where(underflows, X_NOT_FINITE, fault)
     units = jnp.broadcast_to(units[:, None], squares.shape)
-    sums = member_sums(products if is_exact else products.high, anchors, units, fault, digits)
+    sums = member_sums(products if is_exact else products.high, origins, units, fault, digits)
     run = window if window <= BLOCK_ROWS else BLOCK_ROWS
     summed = None if is_exact else plainly_summed(squares, jnp.full_like(squares[0], run))
     return posteriors(sums, count, log_weights, prior, intercept, columns, summed)
@@ -189,7 +189,7 @@ def _totals(
     before: Screened | None,
     is_weighted: bool,
 ) -> tuple[Any, Double]:
-    """For the window that ends at each row of these blocks, its totals and its anchor.
+    """For the window that ends at each row of these blocks, its totals and its origin.
 
     Rows come as `(block, row)`, and both results have the axes `(entry, row, block)`.
     """
@@ -199,27 +199,27 @@ def _totals(
         words = rows.values.map(lambda word: jnp.take_along_axis(word, at[:, None, None], 1))
         return lax.stop_gradient(words)
 
-    def beside(anchor: Double) -> Double:
-        return anchor.map(lambda word: jnp.repeat(word.transpose(1, 2, 0), length, 0))
+    def for_each_row(origin: Double) -> Double:
+        return origin.map(lambda word: jnp.repeat(word.transpose(1, 2, 0), length, 0))
 
     # A block's first row that counts is in every window that has any of the block's.
-    anchor = row_of(own, jnp.argmax(own.weights > 0, 1))
-    totals, anchors = _running(terms(own, anchor)), beside(anchor)
+    origin = row_of(own, jnp.argmax(own.weights > 0, 1))
+    totals, origins = _running(terms(own, origin)), for_each_row(origin)
     if before is not None:
-        rest = _after_each(terms(before, anchor))
+        rest = _after_each(terms(before, origin))
         if is_weighted:
             other = row_of(before, length - 1 - jnp.argmax(before.weights[:, ::-1] > 0, 1))
             has_begun = high(totals)[:, :1] > 0
             rest = choose(has_begun, rest, _after_each(terms(before, other)))
-            anchors = choose(has_begun, anchors, beside(other))
+            origins = choose(has_begun, origins, for_each_row(other))
         totals += rest
-    return jax.tree.map(lambda a: a.swapaxes(0, 1), (totals, anchors))
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), (totals, origins))
 
 
-def _products(rows: Screened, anchor: Double, units: Array, is_exact: bool) -> Any:
+def _products(rows: Screened, origin: Double, units: Array, is_exact: bool) -> Any:
     """Each row's distinct products, as `(row, entry, block)`, in two words or in one."""
     (first, second, _), per_weight = pairs(len(units)), reciprocal(units[0])
-    Z = with_ones(rows.shifted(anchor))
+    Z = with_ones(rows.shifted(origin))
     Z = Z.map(lambda word: word.transpose(1, 2, 0) * (reciprocal(units) * units[0])[None, :, None])
     own: Any = Z if is_exact else Z.high
     own, weighted = stored((own, own * (rows.weights.T * per_weight * per_weight)[:, None]))

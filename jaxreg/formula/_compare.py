@@ -78,10 +78,10 @@ def _table(fits: list[Fit]) -> Table:
         larger = (
             one for one in fits[:at:-1] if _restrictions(large.design, one.design) is not None
         )
-        post, judge = large.posterior, next(larger, large).posterior
+        post, largest = large.posterior, next(larger, large).posterior
         mean_sq = float(jaxreg.f_test(post, L=L).statistic) * float(post.s) ** 2
-        F = mean_sq / float(judge.s) ** 2 if judge.ok else np.nan
-        log_p = float(jaxreg.F(len(L), judge.df).log_sf(F))
+        F = mean_sq / float(largest.s) ** 2 if largest.ok else np.nan
+        log_p = float(jaxreg.F(len(L), largest.df).log_sf(F))
         steps.append([len(L), len(L) * mean_sq, F, np.exp(log_p)])
     found = [jax.device_get(jaxreg.fit_statistics(fitted.posterior)) for fitted in fits]
     columns = {
@@ -109,7 +109,7 @@ def _restrictions(small: Design, large: Design) -> np.ndarray | None:
     parts = sizes[k:] + sizes[:k] @ np.abs(solve_triangular(R[:k, :k], coordinates))
     if (left > 1e-10 * np.linalg.norm(coordinates, axis=0) + _ROUNDINGS * parts).any():
         return None
-    # In the orthonormal basis, so that correlated columns do not blur the restriction.
+    # In the orthonormal basis, so that correlated columns cost the restriction no digits.
     coordinates += np.outer(R[:k, 0], centre[k:])
     beyond = np.linalg.qr(coordinates, mode="complete")[0][:, inner.shape[1] :]
     L = np.zeros((beyond.shape[1], len(large.layout.names)))

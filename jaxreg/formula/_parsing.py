@@ -111,9 +111,9 @@ class _StandIns:
     def __init__(self, formula: str, columns: Names) -> None:
         self.originals: dict[str, str] = {}
         self._stand_ins: dict[str, str] = {}
-        self._columns, self._stem = set(columns), "_column"
-        while any(self._stem in text for text in (formula, *columns)):
-            self._stem += "x"
+        self._columns, self._prefix = set(columns), "_column"
+        while any(self._prefix in text for text in (formula, *columns)):
+            self._prefix += "x"
         pieces = formula.split("`")
         if len(pieces) % 2 == 0:
             raise ValueError(f"{formula!r} has a backtick that is not closed.")
@@ -124,7 +124,7 @@ class _StandIns:
         is_plain = name.isidentifier() and unicodedata.is_normalized("NFKC", name)
         if is_plain and not keyword.iskeyword(name):
             return name
-        code = self._stand_ins.setdefault(name, f"{self._stem}{len(self._stand_ins)}_")
+        code = self._stand_ins.setdefault(name, f"{self._prefix}{len(self._stand_ins)}_")
         self.originals[code] = name
         return code
 
@@ -141,9 +141,9 @@ class _StandIns:
     def restore(self, text: str) -> str:
         if text in self.originals:
             return self.originals[text]
-        first, *pieces = text.split(self._stem)
+        first, *pieces = text.split(self._prefix)
         for number, _, rest in (piece.partition("_") for piece in pieces):
-            first += f"`{self.originals[f'{self._stem}{number}_']}`{rest}"
+            first += f"`{self.originals[f'{self._prefix}{number}_']}`{rest}"
         return first
 
 

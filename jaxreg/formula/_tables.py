@@ -73,8 +73,8 @@ def _tukey(alone: Mapping[str, Any], family: int, df: float, level: float) -> di
     from scipy.stats import studentized_range  # which is slow to import
 
     se = np.where(alone["se"] > 0, alone["se"], np.nan)
-    reach = studentized_range.ppf(level, family, df) / np.sqrt(2) * se
-    ends = alone["estimate"] - reach, alone["estimate"] + reach
+    half_width = studentized_range.ppf(level, family, df) / np.sqrt(2) * se
+    ends = alone["estimate"] - half_width, alone["estimate"] + half_width
     # SciPy's tail is good to about 1e-10. Beyond that, the sum of the pairs' own tails bounds it.
     p = np.minimum(len(alone["p"]) * alone["p"], 1)
     near = p > 1e-8

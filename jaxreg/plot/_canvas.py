@@ -58,7 +58,7 @@ def points(ax: Axes, x: Any, y: Any, colour: str = GREY) -> None:
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
 
 
-def guide(draw: Any, *position: Any, **options: Any) -> None:
+def reference_line(draw: Any, *position: Any, **options: Any) -> None:
     """A reference line, by `ax.axhline` or its like."""
     draw(*position, color=GREY, lw=0.8, ls="--", zorder=0, **options)
 

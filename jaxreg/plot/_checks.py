@@ -17,12 +17,12 @@ from jaxreg.plot._canvas import (
     ORANGE,
     Axes,
     axes,
-    guide,
     label_rows,
     plain,
     plt,
     points,
     position,
+    reference_line,
 )
 
 _DASHES = ("-", "--", ":", "-.")
@@ -55,7 +55,7 @@ def mcmc_qq(report: Any, quantity: int | str, *, ax: Axes = None) -> Axes:
     levels = np.linspace(0.01, 0.99, 99)
     ax = axes(ax, f"{name}: closed-form quantile", "sampled quantile")
     points(ax, law.quantile(levels), np.quantile(draws, levels), BLUE)
-    guide(ax.axline, (float(law.quantile(0.5)),) * 2, slope=1)
+    reference_line(ax.axline, (float(law.quantile(0.5)),) * 2, slope=1)
     return ax
 
 
@@ -96,7 +96,7 @@ def study(
         ax = _lines(result.labels, against, methods, value[..., j], error[..., j], label, ax)
         draw_nominal = ax.axhline
     if nominal is not None:
-        guide(draw_nominal, nominal)
+        reference_line(draw_nominal, nominal)
     return ax
 
 
@@ -113,7 +113,7 @@ def inclusion(average: Any, *, names: Sequence[str] | None = None, ax: Axes = No
     ax.barh(range(len(order)), chances[order], height=0.6, color=BLUE)
     label_rows(ax, [labels[j] for j in order])
     ax.set_xlim(0, 1)
-    guide(ax.axvline, 0.5)
+    reference_line(ax.axvline, 0.5)
     return ax
 
 

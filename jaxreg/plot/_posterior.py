@@ -21,13 +21,13 @@ from jaxreg.plot._canvas import (
     ORANGE,
     Axes,
     axes,
-    guide,
     label_rows,
     named,
     percent,
     points,
     position,
     positions,
+    reference_line,
 )
 
 
@@ -91,7 +91,7 @@ def forest(
     for mass, width in ((level, 1.5), (0.5, 4)):
         ax.hlines(rows, *np.array(fit.interval(mass))[:, shown], color=BLUE, lw=width)
     ax.plot(np.asarray(post.coef)[shown], rows, "o", color=BLUE, mfc="white")
-    guide(ax.axvline, 0)
+    reference_line(ax.axvline, 0)
     label_rows(ax, [labels[j] for j in shown])
     return ax
 
@@ -110,16 +110,16 @@ def density(
     j = _fitted_position(coefficient, labels, post)
     law = jaxreg.StudentT(post.df, post.coef[j], post.se[j])
     centre, gap = float(law.loc), abs(float(law.loc) - value)
-    reach = 1.6 * (float(law.interval(max(level, 0.95))[1]) - centre)
-    in_view = gap < 2 * reach
-    reach = max(reach, 1.1 * gap * in_view)
+    half_width = 1.6 * (float(law.interval(max(level, 0.95))[1]) - centre)
+    in_view = gap < 2 * half_width
+    half_width = max(half_width, 1.1 * gap * in_view)
     ax = axes(ax, labels[j], "posterior density")
 
     def curve(start: Any, stop: Any) -> tuple[np.ndarray, np.ndarray]:
         grid = np.linspace(start, stop, 300)
         return grid, np.exp(law.log_prob(grid))
 
-    ax.plot(*curve(centre - reach, centre + reach), color=BLUE)
+    ax.plot(*curve(centre - half_width, centre + half_width), color=BLUE)
     ax.fill_between(
         *curve(*law.interval(level)),
         color=BLUE,
@@ -129,12 +129,12 @@ def density(
     )
     tails = f"p = {tail_area(2 * math.exp(law.log_sf(centre + gap)))} for {value:g}"
     for side, label in ((-1, tails), (1, None)):
-        ends = centre + side * min(gap, reach), centre + side * reach
+        ends = centre + side * min(gap, half_width), centre + side * half_width
         ax.fill_between(
             *curve(*ends), facecolor="none", edgecolor=ORANGE, hatch="////", lw=0, label=label
         )
     if in_view:
-        guide(ax.axvline, value)
+        reference_line(ax.axvline, value)
     ax.set_ylim(0, 1.3 * float(np.exp(law.log_prob(centre))))
     ax.legend(frameon=False, ncols=2, loc="upper center")
     return ax

@@ -16,7 +16,17 @@ from jaxreg._inputs.arrays import as_numbers
 from jaxreg._inputs.frames import row_labels
 from jaxreg._inputs.names import matched
 from jaxreg._model.posterior import labels_of
-from jaxreg.plot._canvas import BLUE, ORANGE, Axes, axes, guide, named, plain, points, positions
+from jaxreg.plot._canvas import (
+    BLUE,
+    ORANGE,
+    Axes,
+    axes,
+    named,
+    plain,
+    points,
+    positions,
+    reference_line,
+)
 
 
 def residuals(
@@ -40,7 +50,7 @@ def residuals(
             raise ValueError(f"against must have shape {found.fitted.shape}. Got {values.shape}.")
     ax = axes(ax, label, "standardized residual")
     points(ax, values, found.standardized, BLUE)
-    guide(ax.axhline, 0)
+    reference_line(ax.axhline, 0)
     return ax
 
 
@@ -55,7 +65,7 @@ def qq(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) 
         ordered,
         BLUE,
     )
-    guide(ax.axline, (0, 0), slope=1)
+    reference_line(ax.axline, (0, 0), slope=1)
     return ax
 
 
@@ -65,7 +75,7 @@ def scale_location(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, *
     ax = axes(ax, "fitted value", "√|standardized residual|")
     size = np.sqrt(np.abs(found.standardized))
     points(ax, found.fitted, size, BLUE)
-    guide(ax.axhline, np.nanmean(size))
+    reference_line(ax.axhline, np.nanmean(size))
     ax.set_ylim(bottom=0)
     return ax
 
@@ -80,12 +90,12 @@ def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows:
         ax.annotate(
             plain(labels[i]), at, xytext=(4, 3), textcoords="offset points", fontsize="small"
         )
-    reach = 1.2 * max(2.5, np.nanmax(np.abs(found.standardized)))
-    ax.set(xlim=(0, 1.15 * np.nanmax(found.leverage)), ylim=(-reach, reach))
+    y_limit = 1.2 * max(2.5, np.nanmax(np.abs(found.standardized)))
+    ax.set(xlim=(0, 1.15 * np.nanmax(found.leverage)), ylim=(-y_limit, y_limit))
     post, h = named(fit)[0], np.linspace(0, min(ax.get_xlim()[1], 1), 200)[1:]
     for distance, style in ((0.5, ":"), (1, "--")):
         bound = np.sqrt(distance * (post.intercept + int(post.columns.sum())) * (1 - h) / h)
-        if bound.min() < reach:
+        if bound.min() < y_limit:
             ax.plot(
                 np.r_[h, np.nan, h],
                 np.r_[bound, np.nan, -bound],
@@ -94,7 +104,7 @@ def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows:
                 label=f"Cook's distance {distance}",
             )
             ax.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
-    guide(ax.axhline, 0)
+    reference_line(ax.axhline, 0)
     return ax
 
 
@@ -126,7 +136,7 @@ def added(
     points(ax, np.asarray(own.residual)[counts], np.asarray(left.residual)[counts], BLUE)
     slope, se = float(test.coef[0]), float(test.se[0])
     ax.axline((0, 0), slope=slope, color=ORANGE, label=f"slope {slope:.3g}, se {se:.2g}")
-    guide(ax.axhline, 0)
+    reference_line(ax.axhline, 0)
     ax.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
     return ax
 

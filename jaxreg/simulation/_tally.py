@@ -118,7 +118,8 @@ def moments_of(tallies: list[Tally], layout: Outcome, a: Any, b: Any) -> Outcome
     centre, unit, powers = (np.stack(each)[:, :, a, b] for each in arrays)
     count = powers[..., 0, 0]
     raw = powers / count[..., None, None]
-    central = _moving(1, -raw[..., 1, 0]) @ raw @ _moving(1, -raw[..., 0, 1]).swapaxes(-1, -2)
+    own, other = _affine_powers(1, -raw[..., 1, 0]), _affine_powers(1, -raw[..., 0, 1])
+    central = own @ raw @ other.swapaxes(-1, -2)
     whole = [v.swapaxes(1, 2) for v in (count, centre + unit * raw[..., 1, 0], unit, central)]
     leaves, structure = jax.tree.flatten(_tallied(layout))
     ends = np.cumsum([math.prod(leaf.shape[1:]) for leaf in leaves])
@@ -146,14 +147,14 @@ def _merged(centres: np.ndarray, units: np.ndarray, powers: np.ndarray) -> tuple
     centre = np.take_along_axis(centres, counts.argmax(0)[None], 0)[0]
     units, gaps = (np.where(counts > 0, a, 0) for a in (units, centres - centre))
     unit = np.maximum(units, np.abs(gaps)).max(0, initial=np.finfo(float).tiny)
-    moving = _moving(units / unit, gaps / unit)
-    merged = (moving @ powers @ moving.swapaxes(-1, -2).swapaxes(-3, -4)).sum(0)
+    change = _affine_powers(units / unit, gaps / unit)
+    merged = (change @ powers @ change.swapaxes(-1, -2).swapaxes(-3, -4)).sum(0)
     # An infinite value would turn the count and the infinite total into NaN.
     merged[..., 0, 0] = plain[..., 0, 0]
     return centre, unit, np.where(np.isinf(plain), plain, merged)
 
 
-def _moving(scale: Any, shift: np.ndarray) -> np.ndarray:
+def _affine_powers(scale: Any, shift: np.ndarray) -> np.ndarray:
     """The matrix that takes powers 0 to 4 of `z` to those of `scale * z + shift`."""
     scales, shifts = (np.asarray(a)[..., None] ** _ORDERS for a in (scale, shift))
     return _BINOMIAL * scales[..., None, :] * shifts[..., np.abs(_ORDERS[:, None] - _ORDERS)]
