@@ -22,7 +22,14 @@ class GammaFamily(ScaledF):
     _GAMMA_POWER = 1.0
 
     def hpd(self, level: ArrayLike = 0.95) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-        """The shortest `(lower, upper)` with probability `level`. Its tails are not equal."""
+        """The shortest `(lower, upper)` with probability `level`. Its tails are not equal.
+
+        Args:
+            level: strictly between 0 and 1.
+
+        >>> print(np.array(jaxreg.Gamma(3, 2).hpd(0.9)).round(2))
+        [0.22 2.74]
+        """
         return evaluate(self, "_hpd", as_tail(level))
 
     def __init__(self, concentration: ArrayLike, rate: ArrayLike):
@@ -52,6 +59,10 @@ class GammaFamily(ScaledF):
 class Gamma(GammaFamily):
     """Density proportional to `x^(concentration - 1) exp(-rate x)`.
 
+    Args:
+        concentration: the shape parameter, positive and finite.
+        rate: one over the scale, positive and finite. It broadcasts against `concentration`.
+
     >>> print(f"{jaxreg.Gamma(3, 2).mean:.1f}")
     1.5
     """
@@ -62,7 +73,12 @@ class Gamma(GammaFamily):
 
 @record
 class InverseGamma(GammaFamily):
-    """The reciprocal of a `Gamma(concentration, rate)`.
+    """The reciprocal of a `Gamma(concentration, rate)`: the posterior of σ².
+
+    Its density is proportional to `x^(-concentration - 1) exp(-rate / x)`.
+
+    Args:
+        concentration, rate: of that gamma distribution, positive and finite. They broadcast.
 
     >>> print(f"{jaxreg.InverseGamma(3, 2).mean:.1f}")
     1.0
@@ -76,7 +92,12 @@ class InverseGamma(GammaFamily):
 
 @record
 class RootInverseGamma(GammaFamily):
-    """The square root of an `InverseGamma(concentration, rate)`: the posterior of σ."""
+    """The square root of an `InverseGamma(concentration, rate)`: the posterior of σ.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+    >>> print(f"{post.sigma.mean:.2f}")
+    1.12
+    """
 
     concentration: Float[Array, "..."]
     scale: Float[Array, "..."]
@@ -87,6 +108,7 @@ class RootInverseGamma(GammaFamily):
 
     @property
     def rate(self) -> Float[Array, "..."]:  # type: ignore[override]
+        """That of the gamma distribution of `1 / σ²`."""
         return self.concentration * self.scale**2
 
     def _form(self) -> tuple[Array, Array, Array]:

@@ -37,6 +37,11 @@ class MultivariateT:
     `scale_matrix` is `factor @ factor.T`. It is not the covariance. A point `x` has shape
     `(..., k)`, and its leading axes broadcast against those of a batch.
 
+    Args:
+        df: the degrees of freedom, positive.
+        loc: the centre, `(..., k)`.
+        scale_matrix: `(..., k, k)`, symmetric and positive definite.
+
     >>> plane = jaxreg.MultivariateT(4, [0, 0], [[2, 1], [1, 2]])
     >>> print(plane.covariance.round(3))
     [[4. 2.]
@@ -84,6 +89,7 @@ class MultivariateT:
 
     @property
     def factor(self) -> Float[Array, "*batch k r"]:
+        """A square root of `scale_matrix`, which need not be square or triangular."""
         k = self.loc.shape[-1]
         if self._own is None:
             return self._factor
@@ -96,10 +102,12 @@ class MultivariateT:
 
     @property
     def scale_matrix(self) -> Float[Array, "*batch k k"]:
+        """`factor @ factor.T`."""
         return matmul(self.factor, self.factor.mT)
 
     @property
     def mean(self) -> Float[Array, "*batch k"]:
+        """`loc`, where `df > 1`."""
         return self.marginals.mean
 
     @property
@@ -119,20 +127,53 @@ class MultivariateT:
         """The log density. It is NaN if some coordinates are linear functions of the others.
 
         A coordinate with no spread at all, such as a column that is out, does not count.
+
+        Args:
+            x: a point, or points of shape `(..., k)`.
+
+        >>> plane = jaxreg.MultivariateT(4, [0, 0], [[2, 1], [1, 2]])
+        >>> print(f"{plane.log_prob([1, 1]):.2f}")
+        -2.85
         """
         return _log_prob(self, self._point(x))
 
     def mass_outside(self, x: ArrayLike) -> Float[Array, "..."]:
-        """The probability of a density lower than that at `x`: an upper tail of F."""
+        """The probability of a density lower than that at `x`: an upper tail of F.
+
+        Args:
+            x: a point, or points of shape `(..., k)`.
+
+        >>> plane = jaxreg.MultivariateT(4, [0, 0], [[2, 1], [1, 2]])
+        >>> print(f"{plane.mass_outside([1, 1]):.2f}")
+        0.73
+        """
         return _mass_outside(self, self._point(x))
 
     def in_hpd(self, x: ArrayLike, level: ArrayLike = 0.95) -> Bool[Array, "..."]:
-        """Whether `x` is in the smallest region, an ellipsoid, with probability `level`."""
+        """Whether `x` is in the smallest region, an ellipsoid, with probability `level`.
+
+        Args:
+            x: a point, or points of shape `(..., k)`.
+            level: strictly between 0 and 1.
+
+        >>> plane = jaxreg.MultivariateT(4, [0, 0], [[2, 1], [1, 2]])
+        >>> print(plane.in_hpd([1, 1]), plane.in_hpd([1, 1], 0.2))
+        True False
+        """
         mass, least = same_rank(self.mass_outside(x), 2 * jnp.asarray(as_tail(level)))
         return mass >= least
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... k"]:
-        """Draws of shape `shape + batch + (k,)`, differentiable in the parameters."""
+        """Draws of shape `shape + batch + (k,)`, differentiable in the parameters.
+
+        Args:
+            key: from `jax.random.key`.
+            shape: of the draws, or their number. By default there is one.
+
+        >>> plane = jaxreg.MultivariateT(4, [0, 0], [[2, 1], [1, 2]])
+        >>> plane.sample(jax.random.key(0), 1000).shape
+        (1000, 2)
+        """
         return draw_with_mixing(self, key, as_shape(shape))[0]
 
     def _point(self, x: ArrayLike) -> Array:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -22,13 +21,14 @@ from jaxreg._model.posterior import Posterior, as_posterior, df_of, factor_of, u
 
 @record
 class Draws:
-    """Each `beta` was drawn given its `sigma`."""
+    """The result of `sample`: the coefficients `beta`, each drawn given its `sigma`."""
 
     beta: Float[Array, "*shape k"]
     sigma: Float[Array, " *shape"]
 
     @property
     def phi(self) -> Float[Array, " *shape"]:
+        """The error precision, `1 / sigma²`."""
         return self.sigma**-2
 
 
@@ -37,15 +37,19 @@ def sample(key: PRNGKeyArray, post: Posterior, shape: int | tuple[int, ...] = ()
 
     `sigma` has shape `shape + batch`, and `beta` has `shape + batch + (k,)`.
 
+    Args:
+        key: from `jax.random.key`.
+        post: a fit, or a batch of them.
+        shape: of the draws, or their number. By default there is one.
+
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> jaxreg.sample(jax.random.key(0), post, (1000,)).beta.shape
     (1000, 2)
     """
     if isinstance(key, Posterior):
         raise TypeError("The key comes first: jaxreg.sample(key, post, shape).")
-    draws, is_imprecise = _sample(key, as_posterior(post), as_shape(shape))
-    is_known = is_imprecise is not None and not is_traced(is_imprecise)
-    if is_known and not np.ndim(is_imprecise) and is_imprecise:
+    draws, is_coarse = _sample(key, as_posterior(post), as_shape(shape))
+    if is_coarse is not None and not is_traced(is_coarse) and not is_coarse.ndim and is_coarse:
         raise ValueError(
             "float32 cannot hold draws of these coefficients: rounding the intercept would move "
             "the line off the data. Draw from predict_mean or predict, centre X and y before the "
@@ -60,14 +64,14 @@ def _sample(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Draws,
         beta, mixing = _with_no_matrix(key, post, shape)
     else:
         beta, mixing = draw_with_mixing(post.beta, key, shape)
-    sigma, is_imprecise = jnp.broadcast_to(post.s, mixing.shape) / mixing, None
+    sigma, is_coarse = jnp.broadcast_to(post.s, mixing.shape) / mixing, None
     if post.intercept and beta.dtype == jnp.float32:
         rounding = jnp.finfo(beta.dtype).eps / 4 * (jnp.abs(post.coef) + post.se)[..., 0]
-        is_imprecise = post.ok & (
+        is_coarse = post.ok & (
             rounding > STANDARD_ERRORS * post.s * (1 + factor_of(post).level_variance) ** 0.5
         )
-        beta = jnp.where(lax.expand_dims(is_imprecise[..., None], range(len(shape))), jnp.nan, beta)
-    return Draws(beta, sigma), is_imprecise
+        beta = jnp.where(lax.expand_dims(is_coarse[..., None], range(len(shape))), jnp.nan, beta)
+    return Draws(beta, sigma), is_coarse
 
 
 def _with_no_matrix(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Array, Array]:

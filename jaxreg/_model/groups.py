@@ -43,14 +43,15 @@ def fit_groups(
     """A batch whose member `g` is the fit to the rows where `groups == g`.
 
     The rows may come in any order, and the groups be of any sizes. An empty or singular group fails
-    alone, with its `status`. The arguments not listed here are those of `fit`. If `y` is `(n, m)`,
-    the batch is `(size, m)`.
+    alone, with its `status`. If `y` is `(n, m)`, the batch is `(size, m)`.
 
     Args:
+        X, y: the rows of all the groups, shaped as for `fit`.
         groups: `(n,)` whole numbers from 0 to `size - 1`. Any other is an error, unless its row is
             out. If they are traced, it makes every member NaN.
         size: how many groups there are. By default, one more than the largest label. Traced
             labels need it.
+        intercept, weights, mask, columns, prior: as for `fit`.
 
     >>> x, y = [1, 1, 2, 2, 3, 3], [1.0, 9.0, 2.5, 7.5, 3.0, 5.0]
     >>> print(jaxreg.fit_groups(x, y, [0, 1, 0, 1, 0, 1]).coef[:, 1].round(3))

@@ -28,7 +28,10 @@ def fit_blocks(
 ) -> Posterior:
     """One fit to all the rows of an iterable, in one pass and constant memory.
 
-    Each block is `(X, y)`, `(X, y, weights)` or `(X, y, weights, mask)`, of any length.
+    Args:
+        blocks: each `(X, y)`, `(X, y, weights)` or `(X, y, weights, mask)`, of any length, with the
+            same columns. They cannot be traced.
+        intercept, prior: as for `fit`.
 
     >>> jaxreg.fit_blocks([([1, 2], [1.0, 3.5]), ([3, 4], [4.0, 6.5])])
     Posterior(coef=[-0.5, 1.7], se=[0.7746, 0.28284], s=0.63246, df=2, status=OK)
@@ -45,9 +48,15 @@ def fit_blocks(
 def fit_each(
     data_sets: Iterable[tuple[Any, ...]], *, intercept: bool = True, prior: Prior = REFERENCE
 ) -> Posterior:
-    """A batch of separate fits to data sets of different lengths, each given as for `fit_blocks`.
+    """A batch of separate fits to data sets of different lengths.
 
-    It joins them into one table for `fit_groups`.
+    It joins them into one table for `fit_groups`. One that cannot be fitted fails alone, with its
+    `status`.
+
+    Args:
+        data_sets: each `(X, y)`, `(X, y, weights)` or `(X, y, weights, mask)`, with the same number
+            of columns. They cannot be traced.
+        intercept, prior: as for `fit`, and the same for them all.
 
     >>> posts = jaxreg.fit_each([([1, 2, 3], [1, 3, 4]), ([1, 2, 3, 4], [1, 3, 4, 7])])
     >>> print(posts.df)

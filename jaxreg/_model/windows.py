@@ -69,11 +69,13 @@ def fit_rolling(
     """A batch whose member `i` is the fit to the rows from `max(0, i - window + 1)` to `i`.
 
     The cost does not depend on the window. The first few members have too few rows, and one whose
-    window holds NaN fails alone. The other arguments are those of `fit`. A row that is out still
-    takes up its place in a window. If `y` is `(n, m)`, the batch is `(n, m)`.
+    window holds NaN fails alone. If `y` is `(n, m)`, the batch is `(n, m)`.
 
     Args:
+        X, y: the rows in their order, shaped as for `fit`.
         window: a number of rows, or None for all the rows so far.
+        weights, mask: as for `fit`. A row that is out still takes up its place in a window.
+        intercept, columns, prior: as for `fit`.
 
     >>> posts = jaxreg.fit_rolling([1, 2, 3, 4, 5], [1.0, 2.5, 3.0, 6.5, 9.0], 3)
     >>> print(np.array(posts.coef[:, 1]).round(3))

@@ -19,7 +19,14 @@ _SIDES = {True: "left", False: "right"}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """Named columns of equal length, with a title above and notes below."""
+    """Named columns of equal length, with a title above and notes below.
+
+    It prints as text, shows as HTML in a notebook, and gives a column by its heading.
+
+    >>> table = jaxreg.summary(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]))
+    >>> print(table["coef"].round(2))
+    [-0.5  1.7]
+    """
 
     title: str
     columns: dict[str, Any]
@@ -36,7 +43,12 @@ class Table:
         return np.asarray(self.columns[column])
 
     def to_frame(self) -> Any:
-        """Every row, at full precision, as a pandas data frame."""
+        """Every row, at full precision, as a pandas data frame.
+
+        >>> table = jaxreg.summary(jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]))
+        >>> table.to_frame().term.tolist()
+        ['Intercept', 'x1']
+        """
         columns = {name: self[name] for name in self.columns}
         return optional("pandas", "formula").DataFrame(columns).infer_objects()
 
@@ -89,10 +101,16 @@ class Tabular:
     """A result that prints, shows and converts as its `table()` does."""
 
     def table(self) -> Table:
+        """The result as a table."""
         raise NotImplementedError
 
     def to_frame(self) -> Any:
-        """The table as a pandas data frame."""
+        """The table as a pandas data frame.
+
+        >>> frame = {"y": [1.0, 3.5, 4.0, 6.5], "x": [1, 2, 3, 4]}
+        >>> jaxreg.formula.fit("y ~ x", frame).to_frame().term.tolist()
+        ['Intercept', 'x']
+        """
         return self.table().to_frame()
 
     def __repr__(self) -> str:

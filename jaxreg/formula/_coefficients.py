@@ -32,7 +32,7 @@ class Coefficients(Tabular):
 
     @property
     def names(self) -> list[str]:
-        """Of the coefficients."""
+        """The names of the coefficients, in their order."""
         return list(self.design.layout.names)
 
     @property
@@ -46,7 +46,15 @@ class Coefficients(Tabular):
         return self.design.dropped
 
     def summary(self, *, level: float = 0.95) -> Table:
-        """The coefficient table, with intervals that hold `level` of the mass."""
+        """The coefficient table, with notes on any rows or columns that were left out.
+
+        Args:
+            level: the mass in the intervals.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> print(jaxreg.formula.fit("y ~ site", frame).summary()["coef"].round(3))
+        [2. 4.]
+        """
         design, table = self.design, jaxreg.summary(self.posterior, level=level)
         columns, notes = only_where(design.aliasing.kept, table.columns), list(table.notes)
         if not design.aliasing.kept.all():
@@ -64,6 +72,7 @@ class Coefficients(Tabular):
         return dataclasses.replace(table, title=title, columns=columns, notes=notes)
 
     def table(self) -> Table:
+        """The summary, with 95% intervals."""
         return self.summary()
 
     def contrast(self, *combinations: Combination) -> jaxreg.MultivariateT:
@@ -104,7 +113,16 @@ class Coefficients(Tabular):
         return jaxreg.f_test(self.posterior, L=L, value=constants if constants.any() else value)
 
     def predict_mean(self, frame: Any) -> jaxreg.StudentT:
-        """The regression function at each row."""
+        """The regression function at each row, NaN where a value is missing.
+
+        Args:
+            frame: with the columns that the formula's right side uses.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> fitted = jaxreg.formula.fit("y ~ site", frame)
+        >>> print(fitted.predict_mean({"site": ["b"]}).loc.round())
+        [6.]
+        """
         return self._predict(jaxreg.predict_mean, frame)
 
     def _predict(self, predict: Any, frame: Any, **options: Any) -> Any:

@@ -26,6 +26,11 @@ def compare(first: Fit, second: Fit, *others: Fit) -> Any:
     AIC and BIC. Where a fit contains the one above, it has the test of that step, against the
     residual of the largest fit that contains both, as in R.
 
+    Args:
+        first, second: results of `fit` under the reference prior, with the same rows, response and
+            weights.
+        others: more such fits. With any, the result is the table.
+
     >>> frame = {"y": [1.0, 3.5, 4.0, 7.0], "x": [1, 2, 3, 4]}
     >>> line, flat = (jaxreg.formula.fit(formula, frame) for formula in ("y ~ x", "y ~ 1"))
     >>> print(np.array(jaxreg.formula.compare(flat, line).p_value).round(3))

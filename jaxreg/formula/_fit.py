@@ -29,9 +29,18 @@ from jaxreg.formula._wording import of_formulas
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit(Coefficients):
-    """The result of `jaxreg.formula.fit`. It prints as its summary."""
+    """The result of `jaxreg.formula.fit`: a `posterior`, and answers in the formula's own terms.
+
+    It prints as its summary.
+
+    >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+    >>> fitted = jaxreg.formula.fit("y ~ site", frame)
+    >>> print(fitted.terms, fitted.table()["coef"].round(3))
+    {'site': [1]} [2. 4.]
+    """
 
     posterior: Posterior
+    """What `jaxreg.fit` gives on the encoded rows."""
     _frame: Any = None  # for clusters that the formula does not name
 
     def anova(self, *, kind: int = 1) -> Table:
@@ -69,7 +78,11 @@ class Fit(Coefficients):
         return marginal_means(self.design, self.posterior, wanted, level)
 
     def contrast_table(self, *combinations: Combination, level: float = 0.95) -> Table:
-        """The same combinations as for `contrast`, each with its interval and p-value.
+        """Some combinations of the coefficients, each with its interval and p-value.
+
+        Args:
+            combinations: as for `contrast`.
+            level: the mass in the intervals.
 
         >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
         >>> jaxreg.formula.fit("y ~ site", frame).contrast_table("site[T.b] / 3")
@@ -96,13 +109,25 @@ class Fit(Coefficients):
         return self._predict(jaxreg.predict, frame, weights=new_weights(weights, frame))
 
     def predict_joint(self, frame: Any, *, weights: Any = None) -> jaxreg.MultivariateT:
-        """The new observations of `predict`, together."""
+        """The joint distribution of a new observation for each row.
+
+        Args:
+            frame, weights: as for `predict`.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> fitted = jaxreg.formula.fit("y ~ site", frame)
+        >>> print(fitted.predict_joint({"site": ["b", "b"]}).scale_matrix.round(2))
+        [[7.5 2.5]
+         [2.5 7.5]]
+        """
         return self._predict(jaxreg.predict_joint, frame, weights=new_weights(weights, frame))
 
     def prediction_table(self, frame: Any, *, weights: Any = None, level: float = 0.95) -> Table:
         """By each row's label: the mean with its interval, and a new observation's interval.
 
-        The arguments are those of `predict`, and `level` is the mass in the intervals.
+        Args:
+            frame, weights: as for `predict`.
+            level: the mass in the intervals.
 
         >>> frame = {"y": [1.0, 3.5, 4.0, 8.5], "site": ["a", "a", "b", "b"]}
         >>> jaxreg.formula.fit("y ~ site", frame).prediction_table({"site": ["b"]}, level=0.8)
@@ -119,7 +144,12 @@ class Fit(Coefficients):
         return dataclasses.replace(table, columns=table.columns | new, digits=digits)
 
     def influence(self) -> Any:
-        """The diagnostics of `jaxreg.influence`, as a pandas frame under the rows' own labels."""
+        """The diagnostics of `jaxreg.influence`, as a pandas frame under the rows' own labels.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> print(jaxreg.formula.fit("y ~ site", frame).influence().residual.round().tolist())
+        [-1.0, 1.0, -2.0, 2.0]
+        """
         design = self.design
         found = jaxreg.influence(
             as_reference(self, "influence"), design.X, design.y, weights=design.weights
@@ -131,7 +161,12 @@ class Fit(Coefficients):
         )
 
     def leave_one_out(self) -> jaxreg.StudentT:
-        """For each of `design.rows`, its prediction from the others."""
+        """For each of `design.rows`, its prediction from the others.
+
+        >>> frame = {"y": [1.0, 3.0, 4.0, 8.0], "site": ["a", "a", "b", "b"]}
+        >>> print(jaxreg.formula.fit("y ~ site", frame).leave_one_out().loc.round())
+        [3. 1. 8. 4.]
+        """
         design = self.design
         return jaxreg.leave_one_out(self.posterior, design.X, design.y, weights=design.weights)
 

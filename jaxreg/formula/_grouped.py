@@ -27,13 +27,25 @@ from jaxreg.formula._wording import of_formulas
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GroupedFit(Tabular):
-    """The result of `jaxreg.formula.fit` with `by=`. It prints as its summary."""
+    """The result of `jaxreg.formula.fit` with `by=`: a separate fit to each group of rows.
+
+    It prints as its summary, and `[label]` gives one group's posterior.
+
+    >>> x, y = [1, 1, 2, 2, 3, 3], [1.0, 9.0, 2.5, 7.5, 3.0, 5.0]
+    >>> fits = jaxreg.formula.fit("y ~ x", {"x": x, "y": y, "site": list("ababab")}, by="site")
+    >>> print(list(fits), fits.summary()["coef"].round(2))
+    ['a', 'b'] [ 0.17  1.   11.17 -2.  ]
+    >>> new = {"x": [4, 4], "site": ["a", "b"]}
+    >>> print(fits.predict(new).scale.round(2), fits.predict_mean(new).scale.round(2))
+    [0.75 0.75] [0.62 0.62]
+    """
 
     formula: str
     posterior: Posterior
     """A batch, with a member for each of `groups`."""
     design: Design
     by: str
+    """The name of the column of groups."""
     groups: Any
     """The labels, in order, as a pandas index."""
 
@@ -52,7 +64,11 @@ class GroupedFit(Tabular):
         return iter(self.groups)
 
     def summary(self, *, level: float = 0.95) -> Table:
-        """The coefficient tables one after another, with each group's label and `status`."""
+        """The coefficient tables one after another, with each group's label and `status`.
+
+        Args:
+            level: the mass in the intervals.
+        """
         table = jaxreg.summary(self.posterior, level=level)
         columns, status = dict(table.columns), np.asarray(self.posterior.status)
         member, kept = columns.pop("member"), self.design.aliasing.kept
@@ -72,18 +88,26 @@ class GroupedFit(Tabular):
         return dataclasses.replace(table, title=title, columns=columns, notes=notes, digits=digits)
 
     def table(self) -> Table:
+        """The summary, with 95% intervals."""
         return self.summary()
 
     def predict(self, frame: Any, *, weights: Any = None) -> jaxreg.StudentT:
         """A new observation for each row, from its own group's fit.
 
-        It is NaN where a value is missing, or where that fit has failed. The arguments are those of
-        `Fit.predict`, and the frame must have the column of groups too.
+        It is NaN where a value is missing, or where that fit has failed.
+
+        Args:
+            frame: with the columns that the formula's right side uses, and that of the groups.
+            weights: of the new rows: a column's name, one number, or one for each row.
         """
         return self._predict(frame, 1.0 if weights is None else new_weights(weights, frame))
 
     def predict_mean(self, frame: Any) -> jaxreg.StudentT:
-        """Each row's own group's regression function."""
+        """Each row's own group's regression function.
+
+        Args:
+            frame: with the columns that the formula's right side uses, and that of the groups.
+        """
         return self._predict(frame, None)
 
     def _predict(self, frame: Any, weights: Any) -> jaxreg.StudentT:

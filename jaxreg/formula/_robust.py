@@ -25,6 +25,7 @@ class RobustFit(Coefficients, Marginals):
     """
 
     posterior: Sandwich
+    """What `jaxreg.sandwich` gives on the encoded rows."""
     df: Float[Array, ""] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:

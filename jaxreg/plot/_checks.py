@@ -29,7 +29,18 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 def mcmc_density(report: Any, quantity: int | str, *, ax: Axes = None) -> Axes:
-    """The analytic density of a coefficient, or of `"phi"`, over a histogram of its draws."""
+    """The analytic density of a coefficient, or of `"phi"`, over a histogram of its draws.
+
+    Args:
+        report: from `mcmc.cross_check` or `mcmc.compare`.
+        quantity: a coefficient's name or index, or `"phi"` for the error precision.
+        ax: the axes to draw on, by default new ones. They are returned.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
+    >>> report = jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000)))
+    >>> jaxreg.plot.mcmc_density(report, "phi").get_legend_handles_labels()[1]
+    ['draws', 'closed form']
+    """
     name, law, draws = _marginal(report, quantity)
     ends = [*law.interval(0.995), *np.quantile(draws, [0.0025, 0.9975])]
     counts, edges = np.histogram(draws, 50, (float(min(ends)), float(max(ends))))
@@ -50,7 +61,18 @@ def mcmc_density(report: Any, quantity: int | str, *, ax: Axes = None) -> Axes:
 
 
 def mcmc_qq(report: Any, quantity: int | str, *, ax: Axes = None) -> Axes:
-    """Sampled against analytic quantiles of a coefficient, or of `"phi"`."""
+    """Sampled against analytic quantiles of a coefficient, or of `"phi"`.
+
+    Args:
+        report: from `mcmc.cross_check` or `mcmc.compare`.
+        quantity: a coefficient's name or index, or `"phi"` for the error precision.
+        ax: the axes to draw on, by default new ones. They are returned.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
+    >>> report = jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000)))
+    >>> jaxreg.plot.mcmc_qq(report, 1).get_xlabel()
+    'x1: closed-form quantile'
+    """
     name, law, draws = _marginal(report, quantity)
     levels = np.linspace(0.01, 0.99, 99)
     ax = axes(ax, f"{name}: closed-form quantile", "sampled quantile")
@@ -75,6 +97,14 @@ def study(
         coefficient: the estimand that a grid shows. A single study shows them all.
         against: the condition along a grid's axis, by default the first. Each method and
             combination of the others gets a line.
+        ax: the axes to draw on, by default new ones. They are returned.
+
+    >>> def generate(key):
+    ...     x = np.arange(20.0)
+    ...     return x, jaxreg.Normal(1 + 0.1 * x).sample(key), [1, 0.1]
+    >>> study = jaxreg.simulation.run(jax.random.key(0), generate, 100_000)
+    >>> jaxreg.plot.study(study, "power").get_xlabel()
+    'power ± 2 Monte Carlo errors'
     """
     estimate: Any = result.statistics.get(measure) or getattr(result, measure, None)
     if not hasattr(estimate, "mcse"):
@@ -101,7 +131,19 @@ def study(
 
 
 def inclusion(average: Any, *, names: Sequence[str] | None = None, ax: Axes = None) -> Axes:
-    """The inclusion probabilities from `all_subsets`, largest first."""
+    """The inclusion probabilities from `all_subsets`, largest first.
+
+    Args:
+        average: the result of `all_subsets`, for one response.
+        names: of the predictors, in place of its own.
+        ax: the axes to draw on, by default new ones. They are returned.
+
+    >>> X = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]]
+    >>> average = jaxreg.all_subsets(X, [1.1, 1.9, 3.2, 3.9, 5.1, 5.8])
+    >>> ax = jaxreg.plot.inclusion(average, names=["dose", "sex"])
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['dose', 'sex']
+    """
     if np.ndim(average.status):
         raise ValueError("inclusion takes the average for one response.")
     chances = np.asarray(average.inclusion)

@@ -34,8 +34,17 @@ from jaxreg.plot._canvas import (
 def line(fit: Any, x: Any = None, y: Any = None, *, level: float = 0.95, ax: Axes = None) -> Axes:
     """The data, the fitted line, and the bands for the line and for a new observation of weight 1.
 
-    A posterior needs its `x` and `y`. A formula may be any function of one column of
-    numbers or dates.
+    Args:
+        fit: a posterior with one predictor, or the fit of a formula in one column of numbers or
+            dates, which may be any function of it.
+        x, y: the data, which a posterior needs. A formula's fit has its own.
+        level: the mass in the bands.
+        ax: the axes to draw on, by default new ones. They are returned.
+
+    >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
+    >>> ax = jaxreg.plot.line(jaxreg.fit(x, y), x, y, level=0.9)
+    >>> ax.get_legend_handles_labels()[1]
+    ['90% for a new observation', '90% for the mean', 'fitted']
     """
     post = named(fit)[0]
     if hasattr(fit, "design"):
@@ -81,7 +90,20 @@ def forest(
     intercept: bool = False,
     ax: Axes = None,
 ) -> Axes:
-    """Each slope, and the intercept if asked, with its 50% and `level` intervals."""
+    """Each slope, and the intercept if asked, with its 50% and `level` intervals.
+
+    Args:
+        fit: a posterior, a formula's fit, or a sandwich of either.
+        names: of the predictors, in place of the fit's own.
+        level: the mass in the longer intervals.
+        intercept: whether to show it beside the slopes.
+        ax: the axes to draw on, by default new ones. They are returned.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+    >>> ax = jaxreg.plot.forest(post, names=["dose"], intercept=True)
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['Intercept', 'dose']
+    """
     fit = unwrapped(fit)
     post, labels = named(fit_of(fit), names)
     shown = np.flatnonzero(_in_model(post))
@@ -105,7 +127,20 @@ def density(
     level: float = 0.95,
     ax: Axes = None,
 ) -> Axes:
-    """One coefficient's density, its interval, and the tails with less density than at `value`."""
+    """One coefficient's density, its interval, and the tails with less density than at `value`.
+
+    Args:
+        fit: a posterior, or a formula's fit.
+        coefficient: its name, or its index, which counts any intercept.
+        value: the one to test. The hatched tails hold its p-value.
+        names: of the predictors, in place of the fit's own.
+        level: the mass in the interval.
+        ax: the axes to draw on, by default new ones. They are returned.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+    >>> jaxreg.plot.density(post, 1, value=1).get_legend_handles_labels()[1]
+    ['95% interval', 'p = 0.132 for 1']
+    """
     post, labels = named(fit, names)
     j = _fitted_position(coefficient, labels, post)
     law = jaxreg.StudentT(post.df, post.coef[j], post.se[j])
@@ -149,7 +184,21 @@ def ellipse(
     level: float = 0.95,
     ax: Axes = None,
 ) -> Axes:
-    """The joint HPD region of two coefficients, and the box of their separate intervals."""
+    """The joint HPD region of two coefficients, and the box of their separate intervals.
+
+    Args:
+        fit: a posterior, or a formula's fit.
+        first, second: the coefficients across and up, each by its name or its index, which counts
+            any intercept.
+        names: of the predictors, in place of the fit's own.
+        level: the mass in the region, and in each interval.
+        ax: the axes to draw on, by default new ones. They are returned.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
+    >>> ax = jaxreg.plot.ellipse(post, 0, 1)
+    >>> ax.get_xlabel(), ax.get_ylabel()
+    ('Intercept', 'x1')
+    """
     post, labels = named(fit, names)
     pair = [_fitted_position(one, labels, post) for one in (first, second)]
     joint = jaxreg.contrast(post, np.eye(n_coefficients(post))[pair])

@@ -1,7 +1,4 @@
-"""Pictures of what a fit leaves unexplained.
-
-A posterior needs its `X` and `y`, and any `weights=` or `mask=`. A formula's fit has its own.
-"""
+"""Pictures of what a fit leaves unexplained."""
 
 from __future__ import annotations
 
@@ -32,10 +29,20 @@ from jaxreg.plot._canvas import (
 def residuals(
     fit: Any, X: Any = None, y: Any = None, *, against: Any = None, ax: Axes = None, **rows: Any
 ) -> Axes:
-    """Standardized residuals against the fitted values, or against any column, in the model or not.
+    """Standardized residuals against the fitted values, or against any other column.
 
-    For a formula's fit, `against` may be the name of one of its columns, or a whole column of the
-    frame that was fitted.
+    Args:
+        fit: a posterior, or a formula's fit.
+        X, y: as they were fitted, which a posterior needs. A formula's fit has its own.
+        against: a value for each row, in the model or not. For a formula's fit, the name of one of
+            its columns, or a whole column of the frame that was fitted.
+        ax: the axes to draw on, by default new ones. They are returned.
+        rows: any `weights=` or `mask=` that the posterior was fitted with.
+
+    >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
+    >>> ax = jaxreg.plot.residuals(jaxreg.fit(x, y), x, y)
+    >>> print(ax.lines[0].get_xdata().round(2))
+    [1.2 2.9 4.6 6.3]
     """
     found, _ = _diagnostics(fit, X, y, rows)
     values: Any
@@ -55,7 +62,18 @@ def residuals(
 
 
 def qq(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) -> Axes:
-    """Studentized residuals against the quantiles of the T distribution that they should follow."""
+    """Studentized residuals against the quantiles of the T distribution that they should follow.
+
+    Args:
+        fit: a posterior, or a formula's fit.
+        X, y: as they were fitted, which a posterior needs. A formula's fit has its own.
+        ax: the axes to draw on, by default new ones. They are returned.
+        rows: any `weights=` or `mask=` that the posterior was fitted with.
+
+    >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
+    >>> jaxreg.plot.qq(jaxreg.fit(x, y), x, y).get_xlabel()
+    'quantile of T on 1 df'
+    """
     ordered = np.sort(_diagnostics(fit, X, y, rows)[0].studentized)
     ordered, df = ordered[~np.isnan(ordered)], float(named(fit)[0].df) - 1
     ax = axes(ax, f"quantile of T on {df:g} df", "studentized residual")
@@ -70,7 +88,18 @@ def qq(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) 
 
 
 def scale_location(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) -> Axes:
-    """The size of the residuals against the fitted values. It is level if the variance is right."""
+    """The size of the residuals against the fitted values. It is level if the variance is right.
+
+    Args:
+        fit: a posterior, or a formula's fit.
+        X, y: as they were fitted, which a posterior needs. A formula's fit has its own.
+        ax: the axes to draw on, by default new ones. They are returned.
+        rows: any `weights=` or `mask=` that the posterior was fitted with.
+
+    >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
+    >>> jaxreg.plot.scale_location(jaxreg.fit(x, y), x, y).get_ylabel()
+    '√|standardized residual|'
+    """
     found, _ = _diagnostics(fit, X, y, rows)
     ax = axes(ax, "fitted value", "√|standardized residual|")
     size = np.sqrt(np.abs(found.standardized))
@@ -81,7 +110,19 @@ def scale_location(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, *
 
 
 def leverage(fit: Any, X: Any = None, y: Any = None, *, ax: Axes = None, **rows: Any) -> Axes:
-    """Residuals against leverage, with Cook's distance as contours and its top three named."""
+    """Residuals against leverage, with Cook's distance as contours and its top three named.
+
+    Args:
+        fit: a posterior, or a formula's fit.
+        X, y: as they were fitted, which a posterior needs. A formula's fit has its own.
+        ax: the axes to draw on, by default new ones. They are returned.
+        rows: any `weights=` or `mask=` that the posterior was fitted with.
+
+    >>> x, y = [1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5]
+    >>> ax = jaxreg.plot.leverage(jaxreg.fit(x, y), x, y)
+    >>> print(ax.lines[0].get_xdata().round(2))
+    [0.7 0.3 0.3 0.7]
+    """
     found, labels = _diagnostics(fit, X, y, rows)
     ax = axes(ax, "leverage", "standardized residual")
     points(ax, found.leverage, found.standardized, BLUE)
@@ -113,8 +154,20 @@ def added(
 ) -> Axes:
     """What the model leaves of the response, against what it leaves of a `candidate` column.
 
-    The line's slope is the candidate's coefficient, were it added. For a formula's fit, the
-    candidate may be the name of any column of the frame.
+    The line's slope is the candidate's coefficient, were it added.
+
+    Args:
+        fit: a posterior, or a formula's fit.
+        X, y: as they were fitted, which a posterior needs. A formula's fit has its own.
+        candidate: a value for each row. For a formula's fit, it may be the name of any column of
+            the frame.
+        ax: the axes to draw on, by default new ones. They are returned.
+        rows: any `weights=` or `mask=` that the posterior was fitted with.
+
+    >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
+    >>> ax = jaxreg.plot.added(jaxreg.fit(x, y), x, y, candidate=[0, 1, 0, 1, 1])
+    >>> ax.get_legend_handles_labels()[1]
+    ['slope 1, se 0.5']
     """
     post, X, y, rows, _ = _own_data(fit, X, y, rows)
     if hasattr(fit, "design"):

@@ -16,7 +16,21 @@ from jaxreg.simulation._tally import Moments
 
 
 class Estimate(NamedTuple):
-    """A Monte Carlo estimate, its standard error, and how many replicates are behind it."""
+    """A Monte Carlo estimate: each of a study's measures is one.
+
+    Args:
+        value: the estimate.
+        mcse: its Monte Carlo standard error.
+        replicates: how many are behind it.
+
+    >>> def generate(key):
+    ...     x = np.arange(20.0)
+    ...     return x, jaxreg.Normal(1 + 0.1 * x).sample(key), [1, 0.1]
+    >>> study = jaxreg.simulation.run(jax.random.key(0), generate, 100_000)
+    >>> value, mcse, replicates = study.coverage
+    >>> print(value.round(2), mcse.round(4), replicates)
+    [0.95 0.95] [0.0007 0.0007] [100000 100000]
+    """
 
     value: np.ndarray
     mcse: np.ndarray

@@ -30,7 +30,20 @@ _STATISTICS_STREAM, _METHODS_STREAM = 2**31, 2**32 - 1
 
 
 class Replicate(NamedTuple):
-    """One data set, and the truth: the coefficients with any intercept first, or the estimands."""
+    """One data set and its truth: what `generate` may return, and what each method is given.
+
+    Args:
+        X, y: as for `jaxreg.fit`, with one response. With `methods`, any arrays that they read.
+        true_coef: the coefficients, with any intercept first. With `methods`, the estimands.
+        weights, mask: as for `jaxreg.fit`. A method must pass them on itself.
+
+    >>> def generate(key):
+    ...     x = np.arange(20.0)
+    ...     y = jaxreg.Normal(1 + 0.1 * x).sample(key)
+    ...     return jaxreg.simulation.Replicate(x, y, [1, 0.1], mask=x < 10)
+    >>> print(generate(jax.random.key(0)).mask.sum())
+    10
+    """
 
     X: Any
     y: Any

@@ -75,6 +75,8 @@ def grid(
     Every condition sees the same keys, which sharpens the comparisons between them.
 
     Args:
+        key, generate: as for `run`.
+        replicates: how many in each condition.
         conditions: a list of values for each name. Numbers are traced, and share a compilation.
         static: conditions to pass as Python values, so that they can set a shape. Each value
             compiles a program.

@@ -24,13 +24,17 @@ class Measures(Tabular):
     """Each has the axes (conditions, methods, estimands), less those that the study lacks."""
 
     bias: Estimate
+    """The mean of `coef - true_coef`."""
     empirical_se: Estimate
     """The standard deviation of `coef - true_coef`."""
     model_se: Estimate
     """The root mean square of `se`."""
     mse: Estimate
+    """The mean square of `coef - true_coef`."""
     coverage: Estimate
+    """How often the interval holds `true_coef`."""
     width: Estimate
+    """The mean length of the interval."""
     power: Estimate
     """How often the interval leaves out zero."""
     statistics: dict[str, Estimate]
@@ -38,11 +42,13 @@ class Measures(Tabular):
     replicates: np.ndarray
     """How many were run, failed ones included."""
     conditions: list[dict[str, Any]]
+    """The arguments that `generate` had in each."""
     methods: list[str]
     """Their names. It is empty if there is no axis over methods."""
     names: list[str]
     """Of the estimands."""
     level: float
+    """Of the intervals."""
 
     @property
     def labels(self) -> list[dict[str, Any]]:
@@ -50,7 +56,7 @@ class Measures(Tabular):
         return [{name: label(value) for name, value in cell.items()} for cell in self.conditions]
 
     def table(self) -> Table:
-        """One row for each condition, measure, estimand and method."""
+        """The measures, with a row for each condition, measure, estimand and method."""
         return Table(self._title(), long_columns(*self._contents()), self._notes(), {"mcse": 2})
 
     def _with_every_axis(self, estimate: Estimate) -> tuple[Estimate, list[str]]:
@@ -79,9 +85,22 @@ class Measures(Tabular):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Difference(Measures):
-    """One method's measures less another's, over the replicates where both succeeded."""
+    """One method's measures less another's, over the replicates where both succeeded.
+
+    >>> def generate(key):
+    ...     return None, jaxreg.Normal().sample(key, 25), 0
+    >>> methods = {
+    ...     "all": lambda key, r: jaxreg.Normal(r.y.mean(), 1 / 5),
+    ...     "some": lambda key, r: jaxreg.Normal(r.y[:16].mean(), 1 / 4),
+    ... }
+    >>> study = jaxreg.simulation.run(jax.random.key(0), generate, 100_000, methods=methods)
+    >>> difference = study.difference("some", "all")
+    >>> print(difference.between, difference.model_se.value.round(2))
+    ('some', 'all') [0.05]
+    """
 
     between: tuple[str, str]
+    """The two methods' names."""
 
     def _title(self) -> str:
         return f"{self.between[0]} minus {self.between[1]}, paired: {super()._title()}"
@@ -93,14 +112,25 @@ class Study(Measures):
 
     Arrays have a leading axis over `conditions` in a study from `grid`, and then one over
     `methods` if there are any.
+
+    >>> def generate(key):
+    ...     x = np.arange(20.0)
+    ...     return x, jaxreg.Normal(1 + 0.1 * x).sample(key), [1, 0.1]
+    >>> study = jaxreg.simulation.run(jax.random.key(0), generate, 100_000)
+    >>> print(study.names, study.model_se.value.round(2))
+    ['Intercept', 'x1'] [0.43 0.04]
+    >>> print(study.table()["measure"][:2])
+    ['bias' 'bias']
     """
 
     failures: dict[Status, np.ndarray]
+    """How many replicates failed with each status that occurred."""
     first_failures: dict[Status, np.ndarray]
     """The earliest index with each status, for `replay`; -1 where there was none."""
     results: Outcome | None
     """With `keep=True`, arrays over the conditions, replicates, methods and estimands."""
     interrupted: bool
+    """Whether an interrupt ended the run early."""
     _record: Record
 
     def difference(self, first: str, second: str) -> Difference:
@@ -135,7 +165,19 @@ class Study(Measures):
         )
 
     def replay(self, index: int, *, condition: int = 0) -> Replicate:
-        """The data of one replicate. `condition` is a position in `conditions`."""
+        """The data of one replicate, made again from its key.
+
+        Args:
+            index: of the replicate, from 0.
+            condition: a position in `conditions`.
+
+        >>> def generate(key):
+        ...     x = np.arange(20.0)
+        ...     return x, jaxreg.Normal(1 + 0.1 * x).sample(key), [1, 0.1]
+        >>> study = jaxreg.simulation.run(jax.random.key(0), generate, 100_000)
+        >>> study.replay(7).y.shape
+        (20,)
+        """
         if not isinstance(index, int | np.integer) or not 0 <= index < np.max(self.replicates):
             raise ValueError(
                 f"index must be from 0 to {np.max(self.replicates) - 1}. Got {index!r}."
@@ -149,6 +191,13 @@ class Study(Measures):
         Args:
             status: a key of `failures`.
             method: by default, the first that has such a failure.
+
+        >>> def generate(key):
+        ...     return None, jaxreg.Normal().sample(key, 25), 0
+        >>> methods = {"careless": lambda key, r: jaxreg.Normal(r.y.mean(), r.y[0])}
+        >>> study = jaxreg.simulation.run(jax.random.key(0), generate, 1000, methods=methods)
+        >>> study.why(jaxreg.Status.NON_FINITE).partition(".")[0]
+        'Normal needs a finite loc and a positive, finite scale'
         """
         if status not in list(Status):
             raise ValueError(f"status must be a key of .failures, a jaxreg.Status. Got {status!r}.")
