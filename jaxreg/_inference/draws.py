@@ -21,13 +21,14 @@ from jaxreg._model.posterior import Posterior, as_posterior, df_of, factor_of, u
 
 @record
 class Draws:
-    """Each `beta` was drawn given its `sigma`."""
+    """The result of `sample`: the coefficients `beta`, each drawn given its `sigma`."""
 
     beta: Float[Array, "*shape k"]
     sigma: Float[Array, " *shape"]
 
     @property
     def phi(self) -> Float[Array, " *shape"]:
+        """The error precision, `1 / sigma²`."""
         return self.sigma**-2
 
 
@@ -36,14 +37,19 @@ def sample(key: PRNGKeyArray, post: Posterior, shape: int | tuple[int, ...] = ()
 
     `sigma` has shape `shape + batch`, and `beta` has `shape + batch + (k,)`.
 
+    Args:
+        key: from `jax.random.key`.
+        post: a fit, or a batch of them.
+        shape: of the draws, or their number. By default there is one.
+
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
     >>> jaxreg.sample(jax.random.key(0), post, (1000,)).beta.shape
     (1000, 2)
     """
     if isinstance(key, Posterior):
         raise TypeError("The key comes first: jaxreg.sample(key, post, shape).")
-    draws, is_blurred = _sample(key, as_posterior(post), as_shape(shape))
-    if is_blurred is not None and not is_traced(is_blurred) and not is_blurred.ndim and is_blurred:
+    draws, is_coarse = _sample(key, as_posterior(post), as_shape(shape))
+    if is_coarse is not None and not is_traced(is_coarse) and not is_coarse.ndim and is_coarse:
         raise ValueError(
             "float32 cannot hold draws of these coefficients: rounding the intercept would move "
             "the line off the data. Draw from predict_mean or predict, centre X and y before the "
@@ -58,20 +64,20 @@ def _sample(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Draws,
         beta, mixing = _with_no_matrix(key, post, shape)
     else:
         beta, mixing = draw_with_mixing(post.beta, key, shape)
-    sigma, is_blurred = jnp.broadcast_to(post.s, mixing.shape) / mixing, None
+    sigma, is_coarse = jnp.broadcast_to(post.s, mixing.shape) / mixing, None
     if post.intercept and beta.dtype == jnp.float32:
         rounding = jnp.finfo(beta.dtype).eps / 4 * (jnp.abs(post.coef) + post.se)[..., 0]
-        is_blurred = post.ok & (
+        is_coarse = post.ok & (
             rounding > STANDARD_ERRORS * post.s * (1 + factor_of(post).level_variance) ** 0.5
         )
-        beta = jnp.where(lax.expand_dims(is_blurred[..., None], range(len(shape))), jnp.nan, beta)
-    return Draws(beta, sigma), is_blurred
+        beta = jnp.where(lax.expand_dims(is_coarse[..., None], range(len(shape))), jnp.nan, beta)
+    return Draws(beta, sigma), is_coarse
 
 
 def _with_no_matrix(key: Array, post: Posterior, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """Of a wide fit: a spherical T, and then the factor."""
     zeros, df = jnp.zeros_like(post.coef), jnp.broadcast_to(df_of(post), post.s.shape)
-    sphere = MultivariateT._of(df, zeros, zeros[..., None], zeros + post.s[..., None])
-    steps, mixing = draw_with_mixing(sphere, key, shape)
+    spherical = MultivariateT._of(df, zeros, zeros[..., None], zeros + post.s[..., None])
+    steps, mixing = draw_with_mixing(spherical, key, shape)
     steps = times(batched(unit_factor)(post), steps)
     return jnp.broadcast_to(post.coef, steps.shape) + steps, mixing

@@ -26,7 +26,11 @@ class Term:
 
     label: str
     factors: tuple[Expression, ...]
-    scale: float
+    multipliers: tuple[str, ...]  # as they were written
+
+    @property
+    def scale(self) -> float:
+        return math.prod(map(float, self.multipliers))
 
 
 def parse(
@@ -85,8 +89,11 @@ def _term(term: Any, expression: Callable[[str], Expression]) -> Term:
     numbers = [f.expr for f in term.factors if f.eval_method.value == "literal"]
     factors = tuple(expression(f.expr) for f in term.factors if f.expr not in numbers)
     labels = [f"`{f.label}`" if f.code is None and ":" in f.label else f.label for f in factors]
-    scales = [number for number in numbers if number != "1"]
-    return Term(":".join(scales + labels), factors, math.prod(map(float, scales)))
+    multipliers = tuple(number for number in numbers if number != "1")
+    label = ":".join([*multipliers, *labels])
+    if multipliers and not factors:
+        raise ValueError(f"The term {label} has only numbers. For the intercept, write 1.")
+    return Term(label, factors, multipliers)
 
 
 def _unreadable(formula: str, error: Exception, names: _StandIns) -> str:
@@ -104,9 +111,9 @@ class _StandIns:
     def __init__(self, formula: str, columns: Names) -> None:
         self.originals: dict[str, str] = {}
         self._stand_ins: dict[str, str] = {}
-        self._columns, self._stem = set(columns), "_column"
-        while any(self._stem in text for text in (formula, *columns)):
-            self._stem += "x"
+        self._columns, self._prefix = set(columns), "_column"
+        while any(self._prefix in text for text in (formula, *columns)):
+            self._prefix += "x"
         pieces = formula.split("`")
         if len(pieces) % 2 == 0:
             raise ValueError(f"{formula!r} has a backtick that is not closed.")
@@ -117,7 +124,7 @@ class _StandIns:
         is_plain = name.isidentifier() and unicodedata.is_normalized("NFKC", name)
         if is_plain and not keyword.iskeyword(name):
             return name
-        code = self._stand_ins.setdefault(name, f"{self._stem}{len(self._stand_ins)}_")
+        code = self._stand_ins.setdefault(name, f"{self._prefix}{len(self._stand_ins)}_")
         self.originals[code] = name
         return code
 
@@ -134,9 +141,9 @@ class _StandIns:
     def restore(self, text: str) -> str:
         if text in self.originals:
             return self.originals[text]
-        first, *pieces = text.split(self._stem)
+        first, *pieces = text.split(self._prefix)
         for number, _, rest in (piece.partition("_") for piece in pieces):
-            first += f"`{self.originals[f'{self._stem}{number}_']}`{rest}"
+            first += f"`{self.originals[f'{self._prefix}{number}_']}`{rest}"
         return first
 
 

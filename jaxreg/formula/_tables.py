@@ -20,6 +20,17 @@ def labels(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(values, object)
 
 
+def only_where(kept: np.ndarray, columns: dict[str, Any]) -> dict[str, Any]:
+    """A summary's columns, with NaN in the rows of coefficients that were left out."""
+    numbers = () if kept.all() else columns.keys() - {"term"}
+    return columns | {name: np.where(kept, columns[name], np.nan) for name in numbers}
+
+
+def dropped_notes(count: int) -> list[str]:
+    rows = "1 row" if count == 1 else f"{count:,} rows"
+    return [f"{rows} dropped for missing values"] if count else []
+
+
 def estimate_table(
     title: str, rows: Mapping[str, np.ndarray], heading: str, law: Any, level: float
 ) -> Table:
@@ -62,8 +73,8 @@ def _tukey(alone: Mapping[str, Any], family: int, df: float, level: float) -> di
     from scipy.stats import studentized_range  # which is slow to import
 
     se = np.where(alone["se"] > 0, alone["se"], np.nan)
-    reach = studentized_range.ppf(level, family, df) / np.sqrt(2) * se
-    ends = alone["estimate"] - reach, alone["estimate"] + reach
+    half_width = studentized_range.ppf(level, family, df) / np.sqrt(2) * se
+    ends = alone["estimate"] - half_width, alone["estimate"] + half_width
     # SciPy's tail is good to about 1e-10. Beyond that, the sum of the pairs' own tails bounds it.
     p = np.minimum(len(alone["p"]) * alone["p"], 1)
     near = p > 1e-8
