@@ -12,6 +12,7 @@ from jaxreg._inputs.data import Data, Given, Labels, as_given
 from jaxreg._inputs.frames import column_labels, column_names
 from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
+from jaxreg._jax.transfers import aligned
 from jaxreg._least_squares.accuracy import BLOCK_ROWS
 from jaxreg._least_squares.status import Status
 from jaxreg._least_squares.tuning import CPU
@@ -131,10 +132,10 @@ class _Buffer:
         rows = BLOCK_ROWS * max(4, 3 * CPU.chunk // (BLOCK_ROWS * (X.shape[1] + y[:1].size + 1)))
         # Wide enough for every digit, until the rows are shifted.
         self.X, self.y = (
-            _aligned((rows, *a.shape[1:]), like.dtype if eps.all() else np.dtype(float))
+            aligned((rows, *a.shape[1:]), like.dtype if eps.all() else np.dtype(float))
             for a, eps in zip((X, y), like.eps, strict=True)
         )
-        self.weights, self.like, self.shift = _aligned((rows,), like.dtype), like, shift
+        self.weights, self.like, self.shift = aligned((rows,), like.dtype), like, shift
         self.filled, self.weighted = 0, False
         self.sources: list[tuple[int, int, int]] = []  # block, its first row here, and its start
         self.total: Moments | None = None
@@ -182,10 +183,3 @@ class _Buffer:
             rows = Data(self.X[first:stop], self.y[first:stop], self.weights[first:stop], None)
             if reason := explain_rows(status, rows, names, dtype, first_row=start):
                 raise FitError(status, f"Block {position}: {reason}")
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    """Zeros that JAX on a CPU can read in place."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

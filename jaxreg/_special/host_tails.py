@@ -20,6 +20,8 @@ class OutOfReach(Exception):
 
 
 def sf(t: Any, df: Any) -> Any:
+    if (np.isfinite(t) & (np.abs(t) > 1e100)).any():  # SciPy squares it
+        raise OutOfReach
     return _scipy(t, df).stdtr(df, -t)
 
 
