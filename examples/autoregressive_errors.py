@@ -26,7 +26,7 @@ def model(design, y):
 def main():
     year, flow = load("nile")
     design = np.c_[np.ones(100), year - 1920]
-    samples = nuts(model, design, flow)
+    samples = nuts(model, design, flow, start={"rho": 0.0})
     posts = jaxreg.mcmc.collapsed_posteriors(model, samples, design, flow)["y"]
     trend = jaxreg.sample(jax.random.key(1), posts).beta[:, 1]
     print(f"rho = {samples['rho'].mean():.2f} ± {samples['rho'].std():.2f}")

@@ -13,7 +13,12 @@ def load(name):
     return table[:, 1:], table[:, 0]
 
 
-def nuts(model, *data, draws=2000):
-    sampler = MCMC(NUTS(model), num_warmup=500, num_samples=draws, progress_bar=False)
-    sampler.run(jax.random.key(0), *data)
-    return sampler.get_samples()
+def nuts(model, *data, start, draws=2000):
+    """Under `jit` a run is one program. Otherwise NumPyro compiles its setup step by step."""
+
+    def run(key):
+        sampler = MCMC(NUTS(model), num_warmup=500, num_samples=draws, progress_bar=False)
+        sampler.run(key, *data, init_params=start)
+        return sampler.get_samples()
+
+    return jax.jit(run)(jax.random.key(0))

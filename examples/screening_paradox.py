@@ -43,8 +43,9 @@ def main():
     study = jaxreg.simulation.run(
         jax.random.key(0), generate, 50_000, methods=methods, statistics=statistics
     )
-    for name, (value, error, _) in study.statistics.items():
-        print(name, *map("{}: {:.3f} ± {:.3f}".format, methods, value, error), sep="\n    ")
+    for name, estimate in study.statistics.items():
+        lines = map("{}: {:.3f} ± {:.3f}".format, methods, estimate.value, estimate.mcse)
+        print(name, *lines, sep="\n    ")
     return study
 
 
