@@ -106,8 +106,8 @@ def test_screening_follows_the_truncated_normal(example):
     small = stats.truncnorm.var(*stats.norm.interval(0.75))  # of the score of a column left out
     variance = stats.binom.pmf(kept, 10, 0.25) @ ((89 + (10 - kept) * small) / (99 - kept))
     for name, want in {"columns": [10, 2.5], "s²": [1, variance]}.items():
-        value, mcse, _ = study.statistics[name]
-        assert (abs(value - want) <= 4 * mcse).all()
+        estimate = study.statistics[name]
+        assert (abs(estimate.value - want) <= 4 * estimate.mcse).all()
     assert (abs(study.mse.value[1, 1:] - (1 - 0.75 * small)) < 4 * study.mse.mcse[1, 1:]).all()
     assert_allclose(study.coverage.value + study.power.value, 1, rtol=1e-5)  # the truth is 0
     assert study.statistics["F rejects"].value[1] > 0.4
@@ -128,8 +128,10 @@ def test_the_readmes_picture_can_be_drawn(example, tmp_path):
 @pytest.mark.parametrize(
     "name", ["reference_analysis", "analytic_against_mcmc", "mixed_models", "simulation_study"]
 )
-def test_the_notebook_runs_and_is_stored_with_its_pictures(name):
+def test_the_notebook_runs_and_is_stored_with_its_pictures(name, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the kernel, as in this process
     notebook = nbformat.read(EXAMPLES / "notebooks" / f"{name}.ipynb", as_version=4)
+    assert "stderr" not in str(notebook)
     stored = str(notebook).count("image/png")
     nbclient.execute(notebook, cwd=EXAMPLES / "notebooks")
     assert str(notebook).count("image/png") == stored > 0
