@@ -42,7 +42,7 @@ class Posterior(Named, Marginals):
     `len(posts)` counts its members, and `posts[i]` picks some, as from an array.
 
     >>> post = jaxreg.fit([1, 2, 3, 4], [1.0, 3.5, 4.0, 6.5])
-    >>> print(post.coef.round(2), post.df)
+    >>> print(np.array(post.coef).round(2), post.df)
     [-0.5  1.7] 2.0
     """
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 MOST_POINTS = 1024
-LEAST_DF, MOST_DF = 1.0, 1e7
+MOST_DF = 1e7
 LEAST_AREA = 1e-280  # only a log can go much further
 
 
@@ -41,7 +41,7 @@ def isf(p: Any, df: Any) -> Any:
 
 def f_area(f: Any, df1: Any, df2: Any) -> tuple[Any, Any]:
     """The upper tail and its log."""
-    special = _scipy(f, df1, df2)
+    special = _scipy(f, df2)
     upper = _with_digits(special.fdtrc(df1, df2, f))
     return upper, np.where(upper < 0.5, np.log(upper), np.log1p(-special.fdtr(df1, df2, f)))
 
@@ -52,10 +52,9 @@ def _with_digits(area: Any) -> Any:
     return area
 
 
-def _scipy(point: Any, *dfs: Any) -> Any:
-    if np.broadcast(point, *dfs).size > MOST_POINTS or any(
-        ((df < LEAST_DF) | (df > MOST_DF)).any() for df in dfs
-    ):
+def _scipy(point: Any, df: Any) -> Any:
+    """On 1 df it has a formula of its own, which loses five digits beside the median."""
+    if np.broadcast(point, df).size > MOST_POINTS or ((df <= 1) | (df > MOST_DF)).any():
         raise OutOfReach
     import scipy.special  # which is slow to import
 

@@ -7,16 +7,22 @@ Each measure is a function of one outcome's mean and variance. So its error is t
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from jaxreg.simulation._replicate import Outcome
 from jaxreg.simulation._tally import Moments
 
 
-class Estimate(NamedTuple):
-    """A Monte Carlo estimate: each of a study's measures is one.
+class _Pair(NamedTuple):
+    value: np.ndarray
+    mcse: np.ndarray
+
+
+class Estimate(_Pair):
+    """A Monte Carlo estimate: each of a study's measures is one. It unpacks as `value, mcse`.
 
     Args:
         value: the estimate.
@@ -27,14 +33,22 @@ class Estimate(NamedTuple):
     ...     x = np.arange(20.0)
     ...     return x, jaxreg.Normal(1 + 0.1 * x).sample(key), [1, 0.1]
     >>> study = jaxreg.simulation.run(jax.random.key(0), generate, 100_000)
-    >>> value, mcse, replicates = study.coverage
-    >>> print(value.round(2), mcse.round(4), replicates)
+    >>> value, mcse = study.coverage
+    >>> print(value.round(2), mcse.round(4), study.coverage.replicates)
     [0.95 0.95] [0.0007 0.0007] [100000 100000]
     """
 
-    value: np.ndarray
-    mcse: np.ndarray
-    replicates: np.ndarray
+    replicates: Any
+
+    def __new__(cls, value: Any, mcse: Any, replicates: Any = None) -> Self:
+        self = super().__new__(cls, value, mcse)
+        self.replicates = replicates
+        return self
+
+
+jax.tree_util.register_pytree_node(
+    Estimate, lambda self: ((*self, self.replicates), None), lambda _, leaves: Estimate(*leaves)
+)
 
 
 class Expansion(NamedTuple):

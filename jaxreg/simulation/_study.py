@@ -63,7 +63,7 @@ class Measures(Tabular):
         """With axes over the conditions and the methods, and labels for the entries after them."""
         absent = [not np.ndim(self.replicates), not self.methods]
         axes = tuple(axis for axis in (0, 1) if absent[axis])
-        whole = Estimate(*(np.expand_dims(array, axes) for array in estimate))
+        whole = jax.tree.map(lambda array: np.expand_dims(array, axes), estimate)
         return whole, terms_of(whole.value.shape[2:], self.names)
 
     def _contents(self) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreg._report.table import number
@@ -32,7 +33,7 @@ def long_columns(
         (*conditions[i].values(), measure, term, *label, *numbers, count)
         for i in range(len(conditions))
         for measure, term, entry in _entries(measures, i, names)
-        for label, count, *numbers in zip(labels, failed[i], *entry, strict=True)
+        for label, count, *numbers in zip(labels, failed[i], *entry, entry.replicates, strict=True)
     ]
     method = ["method"] if methods else []
     return _columns([*conditions[0], *HEADINGS[:2], *method, *HEADINGS[2:]], rows)
@@ -50,7 +51,7 @@ def wide_columns(
     rows = []
     for i, condition in enumerate(conditions):
         for measure, term, entry in _entries(measures, i, names):
-            cells = map(_cell, *entry, replicates[i] - failed[i])
+            cells = map(_cell, *entry, entry.replicates, replicates[i] - failed[i])
             rows.append((*condition.values(), measure, term, *cells))
         if failed.any():
             rows.append((*condition.values(), "failed", "", *(f" {n:,}" for n in failed[i])))
@@ -63,9 +64,9 @@ def _entries(
 ) -> Iterator[tuple[str, str, Estimate]]:
     """Each measure and term, with its estimate by method."""
     for measure, estimate in measures:
-        flat = [array[condition].reshape(array.shape[1], -1) for array in estimate]
+        flat = jax.tree.map(lambda array: array[condition].reshape(array.shape[1], -1), estimate)
         for j, term in enumerate(terms_of(estimate.value.shape[2:], names)):
-            yield measure, term, Estimate(*(array[:, j] for array in flat))
+            yield measure, term, jax.tree.map(lambda array, j=j: array[:, j], flat)
 
 
 def _cell(value: float, mcse: float, behind: int, successes: int) -> str:

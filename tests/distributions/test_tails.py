@@ -9,6 +9,7 @@ import pytest
 from oracle import slow
 
 import jaxreg
+from jaxreg._special import host_tails
 
 pytestmark = pytest.mark.optimised
 TAILS = np.array([1e-30, 1e-12, 1e-5, 1e-3, 0.01, 0.02, 0.04, 0.07, 0.12, 0.2, 0.3, 0.45, 0.499])
@@ -125,6 +126,22 @@ def test_the_p_value_of_a_plain_f_test_equals_mpmath():
             want = f_law(*(mp.mpf(float(a)) for a in (test.statistic, test.df1, test.df2)))[1]
         np.testing.assert_allclose(test.log_p_value, float(mp.log(want)), rtol=1e-12)
         np.testing.assert_allclose(test.p_value, float(want), rtol=1e-11)
+
+
+def test_scipys_tails_and_the_compiled_ones_agree():
+    rng = np.random.default_rng(0)
+    df = np.r_[
+        np.tile([2.0, 3, 4, 6], 100), np.ceil(10 ** rng.uniform(0.1, 7, 300)), 1 + rng.random(300)
+    ]
+    sign, law = rng.choice([-1, 1], 1000), jaxreg.StudentT(df)
+    t, q = sign * 10 ** rng.uniform(-12, 1.5, 1000), 0.5 * 10 ** rng.uniform(-40, 0, 1000)
+    q = np.where(sign > 0, q, 0.5 + 0.4 * 10 ** rng.uniform(-12, 0, 1000))
+    for method, points in (("sf", t), ("log_sf", t), ("quantile", q)):
+        np.testing.assert_allclose(plain(law, method, points), compiled(law, method, points), 1e-12)
+    df1, f = rng.choice([1.0, 2, 3, 7, 40], 1000), 10 ** rng.uniform(-12, 1.2, 1000)
+    log_p = compiled(jaxreg.F(df1, df), "log_sf", f)
+    np.testing.assert_allclose(host_tails.f_area(f, df1, df)[0], np.exp(log_p), 1e-12)
+    np.testing.assert_allclose(jaxreg.StudentT(1).sf(1e-6), 0.5 - 1e-6 / np.pi, 1e-15)
 
 
 def test_each_point_may_have_its_own_df():

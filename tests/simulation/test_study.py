@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -290,7 +291,8 @@ def test_an_undefined_statistic_is_left_out_of_its_own_mean_alone():
     study = simulation.run(KEY, trend, 2000, statistics=statistics, keep=True, block_size=10)
     rare = study.results.statistics["rare"]
     rare = rare[~np.isnan(rare)]
-    assert_allclose(study.statistics["rare"], [rare.mean(), stats.sem(rare), len(rare)])
+    assert_allclose(study.statistics["rare"], [rare.mean(), stats.sem(rare)])
+    assert pickle.loads(pickle.dumps(study)).statistics["rare"].replicates == len(rare)
     assert study.statistics["s"].replicates == study.coverage.replicates[0] == 2000
     assert study.to_frame().set_index("measure").replicates["rare"] == len(rare)
 
