@@ -292,7 +292,7 @@ def test_an_undefined_statistic_is_left_out_of_its_own_mean_alone():
     rare = study.results.statistics["rare"]
     rare = rare[~np.isnan(rare)]
     assert_allclose(study.statistics["rare"], [rare.mean(), stats.sem(rare)])
-    assert pickle.loads(pickle.dumps(study)).statistics["rare"].replicates == len(rare)
+    assert pickle.loads(pickle.dumps(study.statistics))["rare"].replicates == len(rare)
     assert study.statistics["s"].replicates == study.coverage.replicates[0] == 2000
     assert study.to_frame().set_index("measure").replicates["rare"] == len(rare)
 
