@@ -15,11 +15,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg._arithmetic.double import Double
-from jaxreg._arithmetic.reductions import total
+from jaxreg._arithmetic.reductions import largest, total
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._jax.records import replace, zero_unless
+from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.factor import Factor, identity_like
-from jaxreg._least_squares.problem import Method
+from jaxreg._least_squares.problem import Method, Solution
 from jaxreg._least_squares.solve import solve
 from jaxreg._least_squares.status import Status
 from jaxreg._least_squares.sums import (
@@ -34,6 +35,8 @@ from jaxreg._least_squares.sums import (
 )
 from jaxreg._model.penalty import Penalty
 from jaxreg._model.reduction import posed
+
+MOST_MAGNIFIED = (accuracy.STANDARD_ERRORS / 3) ** 2
 
 
 class Penalised(NamedTuple):
@@ -102,8 +105,36 @@ def penalised(
         status = jnp.where(lacks_level(penalty, weight), jnp.int8(Status.TOO_FEW_ROWS), status)
     if penalty.matrix:
         log_root += penalty.matrix.log_root
+    is_settled = solution.is_settled
+    if penalty.scale:
+        of_rows, of_ours = _magnified(sums, factor, solution, count.value, penalty, intercept)
+        is_settled &= of_ours < MOST_MAGNIFIED
+        is_blurred = (status == Status.OK) & ~(jnp.maximum(of_rows, of_ours) < MOST_MAGNIFIED)
+        status = jnp.where(is_blurred, jnp.int8(Status.IMPRECISE), status)
     flags = {name: getattr(solution.sums, name) for name in ("x_is_finite", "y_is_finite")}
-    return Penalised(replace(sums, **flags), factor, status, log_root, solution.is_settled)
+    return Penalised(replace(sums, **flags), factor, status, log_root, is_settled)
+
+
+def _magnified(
+    sums: Sums, factor: Factor, solved: Solution, count: Array, penalty: Penalty, intercept: bool
+) -> tuple[Array, Array]:
+    """The squared errors, in standard errors, that come of a `σ` held below the residuals.
+
+    The solver weighs rounding against the residuals, so what it allows grows by their excess over
+    `σ`. The first is the rounding of the data. The second is ours, which double words remove.
+    """
+    rss, n, dtype = jnp.maximum(factor.rss, 0), count - penalty.n_flat, count.dtype
+    beyond = penalty.excess(rss, n, penalty.variance(rss, n, sums.y.unit[0])[1]) - 1
+    of_rows = total(accuracy.rounding(sums.x, sums, intercept) * factor.variances()[1])
+
+    squares = accuracy.model_squares(solved.sums, intercept)
+    loss = jnp.maximum(largest(solved.factor.amplification(squares[0])), 1)
+    size = solved.factor.cancelled(*squares)
+    size += factor.cancelled(*accuracy.model_squares(sums, intercept))
+    moved = accuracy.run_error(jnp.minimum(count, accuracy.BLOCK_ROWS), dtype) ** 2 * size * loss
+    of_ours = jnp.fmin(moved / rss * jnp.maximum(n, 1), accuracy.TOLERANCES[dtype][2] ** 2)
+    is_exact = (sums.rss_error == 0) & (solved.method == Method.DOUBLE_WORDS)
+    return of_rows * beyond, jnp.where(is_exact, 0, of_ours * beyond)
 
 
 def log_level_root(penalty: Penalty, of_prior: Array, level_variance: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxreg._arithmetic.reductions import total
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._jax.records import replace
-from jaxreg._least_squares.accuracy import STANDARD_ERRORS, rounding
+from jaxreg._least_squares.accuracy import STANDARD_ERRORS
 from jaxreg._least_squares.estimates import estimate, judge
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.problem import Estimates, Method, Rows, Solution
@@ -112,9 +112,6 @@ def _under_penalty(
     # A wide fit bounds its variances itself, since they cost as much as all the rest.
     is_precise &= (jnp.abs(coef) + (0 if isinstance(factor, WideFactor) else se) < jnp.inf).all()
     is_precise &= penalty.rounding_error(coef, se, s) < STANDARD_ERRORS
-    if penalty.scale and not isinstance(factor, WideFactor):
-        blur = total(rounding(sums.x, sums, intercept) * factor.variances()[1])
-        is_precise &= blur * (penalty.excess(rss, n, variance) - 1) < (STANDARD_ERRORS / 3) ** 2
     status = jnp.where((status == Status.OK) & ~is_precise, jnp.int8(Status.IMPRECISE), status)
     status = _unless_faulty(status, penalty.faults)
 

@@ -279,6 +279,34 @@ def test_residuals_far_beyond_a_known_sigma_magnify_rounding(float32):
         fit(3e-3)
 
 
+@pytest.mark.parametrize("way", ["one by one", slow("vmap")])
+def test_a_sigma_held_far_below_the_residuals_is_right_or_refused(way, float32):
+    rng, cases, wanted = np.random.default_rng(0), [], []
+    for _ in range(400):
+        X, y = awkward_regression(rng, 12, 3, 2, 0, 0, -1)
+        A = design(X) * WEIGHTS[:, None] ** 0.5
+        precision = (A**2).sum(0) * 10 ** rng.uniform(-9, 1, 4) * (rng.random(4) < 0.5)
+        inverse = np.linalg.pinv(np.r_[A, np.diag(precision**0.5)])
+        s = y.std() * 10 ** rng.uniform(-5, -2)
+        cases.append((X, y, precision, s))
+        wanted.append((inverse[:, :12] @ (y * WEIGHTS**0.5), s * np.linalg.norm(inverse, axis=1)))
+
+    def fitted(X, y, precision, s):
+        prior = Conjugate(mean=np.zeros(4), precision=precision, df=np.inf, s=s)
+        try:
+            return jaxreg.fit(X, y, weights=WEIGHTS, prior=prior).coef
+        except jaxreg.FitError:
+            return np.full(4, np.nan)
+
+    if way == "vmap":
+        got = np.array(jax.vmap(fitted)(*map(np.array, zip(*cases, strict=True))))
+    else:
+        got = np.array([fitted(*case) for case in cases])
+    (coef, se), ok = np.swapaxes(wanted, 0, 1), np.isfinite(got).all(1)
+    assert ok.mean() > (0.2 if way == "vmap" else 0.6)
+    assert (np.abs(got - coef) < 0.05 * se + np.finfo(np.float32).eps * np.abs(coef))[ok].all()
+
+
 @pytest.mark.slow
 def test_the_evidence_holds_where_the_priors_share_of_the_intercept_underflows(float32):
     def evidence(precision):
