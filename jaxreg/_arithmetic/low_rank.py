@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxreg._jax.records import record
@@ -20,3 +23,14 @@ class LowRank:
         return LowRank(self.diagonal, self.right.mT, self.left.mT)
 
     T = mT
+
+    def dense(self) -> Float[Array, "*batch k k"]:
+        """The matrix itself. Of NumPy arrays it is NumPy's, and keeps their type."""
+        if isinstance(self.diagonal, np.ndarray):
+            xp, product = np, self.left @ self.right
+        else:
+            xp, product = jnp, jnp.matmul(self.left, self.right, precision=lax.Precision.HIGHEST)
+        identity = np.eye(product.shape[-1], dtype=bool)
+        return xp.where(
+            np.broadcast_to(identity, product.shape), product + self.diagonal[..., None], product
+        )

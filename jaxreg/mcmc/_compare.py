@@ -14,13 +14,17 @@ from scipy import special, stats
 from scipy.linalg import solve_triangular
 
 from jaxreg._arithmetic.low_rank import LowRank
-from jaxreg._distributions.gamma import Gamma
-from jaxreg._distributions.scaled_f import F
-from jaxreg._distributions.student_t import StudentT
 from jaxreg._inputs.digits import on_host
 from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._model.diagnosis import raise_unless_ok
-from jaxreg._model.posterior import Posterior, as_single, factor_of, n_coefficients, names_of
+from jaxreg._model.posterior import (
+    Posterior,
+    as_single,
+    factor_of,
+    mask_of_columns,
+    n_coefficients,
+    names_of,
+)
 from jaxreg._report.table import Table, Tabular, listing, long_form
 from jaxreg.mcmc._draws import as_chains
 
@@ -121,7 +125,7 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
     'agree'
     """
     raise_unless_ok(as_single(post, "compare"))
-    if not np.all(post.columns):
+    if (columns := mask_of_columns(post)) is not None and not np.asarray(columns).all():
         raise ValueError("compare needs a fit of all its columns. Fit X[:, post.columns] instead.")
     labels = names_of(post, names)
     chains = as_chains(draws, n_coefficients(post))
@@ -130,7 +134,7 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
     r_hat, ess = _mixing(values)
     z = _discrepancy(values, quantiles, slack)
     # What the prior fixes has no shares to compare and no mixing to judge. It must be its value.
-    is_fixed = np.concatenate([np.asarray(post.se) == 0, [post.df == np.inf], [False] * len(JOINT)])
+    is_fixed = np.r_[np.asarray(post.se) == 0, float(post.df) == np.inf, [False] * len(JOINT)]
     is_off = (np.abs(values - quantiles[:, 2]) > 16 * slack).any((0, 1))
     z[is_fixed] = np.where(is_off, np.inf, 0)[is_fixed, None]
     r_hat[is_fixed], ess[is_fixed] = 1, chains["phi"].size
@@ -153,20 +157,12 @@ def _quantities(post: Posterior, beta: np.ndarray, phi: np.ndarray) -> tuple[np.
     coef, se, s, factor = jax.tree.map(
         lambda leaf: np.asarray(leaf, float), (post.coef, post.se, post.s, factor_of(post))
     )
-    df, k, is_free = post.df, int(np.count_nonzero(se)), se[post.intercept :] > 0
-    half_k: Any = k / 2
-    levels: Any = LEVELS.tolist()  # a list follows the posterior's floating type
-
-    def quantiles_of(law: Any) -> np.ndarray:
-        return np.array(law.quantile(levels), dtype=np.float64)
-
-    t, chi = quantiles_of(StudentT(df)), quantiles_of(Gamma(half_k, half_k))
+    df, k, is_free = float(post.df), np.count_nonzero(se), se[post.intercept :] > 0
+    t, chi = stats.t.ppf(LEVELS, df), stats.chi2.ppf(LEVELS, k) / k
     gamma, f = np.ones_like(chi), chi
     if df < np.inf:
-        gamma, f = quantiles_of(Gamma(df / 2, df / 2)), quantiles_of(F(k, df))
-    inverse = factor.inverse
-    if isinstance(inverse, LowRank):
-        inverse = np.diag(inverse.diagonal) + inverse.left @ inverse.right
+        gamma, f = stats.chi2.ppf(LEVELS, df) / df, stats.f.ppf(LEVELS, k, df)
+    inverse = factor.inverse.dense() if isinstance(factor.inverse, LowRank) else factor.inverse
     slopes = beta[..., post.intercept :].reshape(phi.size, -1)
     root, gaps = np.linalg.qr(inverse[:, is_free], mode="r"), slopes - coef[post.intercept :]
     square = (solve_triangular(root, gaps[:, is_free].T, trans=1) ** 2).sum(0)

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
-from numpyro.infer import NUTS
-from numpyro.infer.util import log_density
+from jaxtyping import ArrayLike, PRNGKeyArray
 from scipy.linalg import solve_triangular
-from tqdm import tqdm
 
 from jaxreg._inputs.data import as_given
 from jaxreg._inputs.options import as_count, as_flag
@@ -23,9 +18,8 @@ from jaxreg._model.fit import REFERENCE, fit_or_raise
 from jaxreg._model.posterior import names_of
 from jaxreg._model.priors import Prior, as_prior
 from jaxreg.mcmc._compare import Report, compare
-from jaxreg.mcmc._model import Problem, pose, sites
-
-STEPS_AT_A_TIME = 100
+from jaxreg.mcmc._model import Problem, pose
+from jaxreg.mcmc._nuts import run_chains
 
 
 def cross_check(
@@ -64,18 +58,8 @@ def cross_check(
         raise ValueError("The prior fixes every coefficient, so there are none to check.")
     labels = names_of(post, names)
     standard, to_original = _standardise(problem)
-    standard = jax.tree.map(lambda leaf: jnp.asarray(leaf, post.s.dtype), standard)
-
-    state, visited = _start(standard, jax.random.split(key, chains), warmup), []
-    with tqdm(total=warmup + draws, desc=f"NUTS, {chains} chains", disable=not progress) as bar:
-        for done in range(0, warmup + draws, STEPS_AT_A_TIME):
-            state, steps = _advance(standard, state, warmup)
-            visited.append(jax.device_get(steps))
-            bar.update(min(STEPS_AT_A_TIME, warmup + draws - done))
-    kept = slice(warmup, warmup + draws)
-    beta, phi, diverging = (
-        np.concatenate(parts, axis=1)[:, kept] for parts in zip(*visited, strict=True)
-    )
+    standard = jax.tree.map(lambda leaf: np.asarray(leaf, post.s.dtype), standard)
+    beta, phi, diverging = run_chains(key, standard, chains, warmup, draws, progress)
     report = compare(post, to_original(beta.astype(float), phi.astype(float)), names=labels)
     return dataclasses.replace(report, divergences=int(diverging.sum()))
 
@@ -116,48 +100,3 @@ def _standardise(problem: Problem) -> tuple[Problem, Callable[[Any, Any], dict[s
         return {"beta": beta, "phi": phi / scale**2}
 
     return standard, to_original
-
-
-def _parameters(problem: Problem, position: Array) -> dict[str, Array]:
-    """`β` moves in units of σ, which straightens the funnel that few degrees of freedom make."""
-    if _is_sigma_known(problem):
-        return {"beta": position, "phi": jnp.ones((), position.dtype)}
-    log_phi = position[0] * jax.lax.rsqrt(1 + (problem.weights != 0).sum(dtype=position.dtype) / 8)
-    return {"beta": position[1:] * jnp.exp(-log_phi / 2), "phi": jnp.exp(log_phi)}
-
-
-def _is_sigma_known(problem: Problem) -> bool:
-    return problem.gamma is not None and problem.gamma[0] is None
-
-
-def _kernel(problem: Problem, key: Array, warmup: int) -> tuple[NUTS, Any]:
-    k = problem.design.shape[1]
-
-    def potential(position: Array) -> Array:
-        at = _parameters(problem, position)
-        log_jacobian = jnp.log(at["phi"]) * (1 - k / 2)
-        return -log_density(sites, (problem,), {}, at)[0] - log_jacobian
-
-    position_key, key = jax.random.split(key)
-    size = k + (not _is_sigma_known(problem))
-    position = jax.random.uniform(position_key, (size,), problem.design.dtype, -2, 2)
-    kernel = NUTS(potential_fn=potential)
-    return kernel, kernel.init(key, warmup, position, (), {})
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _start(problem: Problem, keys: Array, warmup: int) -> Any:
-    return jax.vmap(lambda key: _kernel(problem, key, warmup)[1])(keys)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _advance(problem: Problem, states: Any, warmup: int) -> tuple[Any, tuple[Array, Array, Array]]:
-    """The data are an argument, not a closure, so that new data need no new compilation."""
-    kernel = _kernel(problem, states.rng_key[0], warmup)[0]
-
-    def step(state: Any, _: None) -> tuple[Any, tuple[Array, Array, Array]]:
-        state = kernel.sample(state, (), {})
-        at = _parameters(problem, state.z)
-        return state, (at["beta"], at["phi"], state.diverging)
-
-    return jax.vmap(lambda state: jax.lax.scan(step, state, length=STEPS_AT_A_TIME))(states)
