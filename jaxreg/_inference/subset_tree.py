@@ -72,10 +72,14 @@ def weighted_sums(
         skipped, taken = jnp.split(line, 2, axis=1)
         included.append(-taken[-1].sum())
         line = jnp.concatenate([-(ratio[1:] * taken).sum(0, keepdims=True), skipped + taken])
+    return all_slopes(line[:, 0], followed), jnp.array(included[::-1], weights.dtype)
+
+
+def all_slopes(line: Array, followed: Float[Array, "steps columns"]) -> Float[Array, " p"]:
+    """With those of the `followed` columns, by back substitution on the later `(slopes, -1)`."""
 
     def step(line: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
         return line.at[column[0]].set(-(column[1] * line).sum()), None
 
     steps = jnp.arange(len(followed))
-    line = lax.scan(step, jnp.pad(line[:, 0], (len(steps), 0)), (steps, followed), reverse=True)[0]
-    return line[:-1], jnp.array(included[::-1], weights.dtype)
+    return lax.scan(step, jnp.pad(line, (len(steps), 0)), (steps, followed), reverse=True)[0][:-1]

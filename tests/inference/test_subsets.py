@@ -8,6 +8,7 @@ from oracle import dataset, design, regression, slow
 from scipy import special
 
 import jaxreg
+from jaxreg._inference import enumeration
 
 X, y = regression(n=25, p=5)
 y = y + 3 * np.cos(np.arange(25))
@@ -78,6 +79,25 @@ def test_the_best_model_is_listed_first_and_named():
     best = brute_force(X, y, 25, lambda size: 0)[2]
     assert average.models[0].tolist() == best.tolist()
     assert average.table(list("abcde")).notes[0].endswith(" + ".join(np.array(list("abcde"))[best]))
+
+
+@pytest.mark.parametrize("best", [3, slow(100), slow(1000)])
+def test_the_list_of_best_models_is_kept_up_from_round_to_round(best, monkeypatch):
+    monkeypatch.setattr(enumeration, "BRANCHED", 2)
+    X, y = regression(n=25, p=9)
+    X[:, 8] = X[:, 0] - X[:, 1]
+    average = jaxreg.all_subsets(X, y, keep=[4], best=best)
+    _, slopes, _, mass = brute_force(X, y, 25, lambda size: 0, [4])
+    assert_allclose(average.probabilities, mass[:best], rtol=1e-8)
+    assert_allclose(average.coef[1:] * X.std(0), slopes, rtol=1e-7)
+    assert len(np.unique(average.models, axis=0)) == min(best, 256)
+
+
+@pytest.mark.slow
+def test_a_long_list_of_best_models_plans_little_memory():
+    average = jax.jit(lambda X, y: jaxreg.all_subsets(X, y, best=20_000))
+    program = average.lower(*regression(n=40, p=30)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**27
 
 
 @pytest.mark.slow
