@@ -176,7 +176,7 @@ def _solve(X: Array, y: Array, split: Split, ridge: Whitened) -> tuple[Array, Ar
     # The second round fits what the first one's rounding left of the response.
     for is_first in (True, False):
         moved = (variances * pulls).at[at].add(steps)
-        missed = matmul(whitener, y if is_first else y - total(X * moved[None]) - residuals)
+        missed = matmul(whitener, y if is_first else y - matmul(X, moved) - residuals)
         step = ridge.solved(matmul(left + missed, loose) - precision * steps)
         missed -= matmul(loose, step)
         more = matmul(missed, whitener)
@@ -230,7 +230,7 @@ def _is_solved(
     Under a very vague prior they may not, though the RSS is right: its variances multiply the
     residuals' rounding.
     """
-    missed = total((fitted - total(X * slopes[None])) ** 2)
+    missed = total((fitted - matmul(X, slopes)) ** 2)
     own = jnp.finfo(X.dtype).eps ** 2 * (total(fitted**2) + total(squares * slopes**2))
     directions = jnp.maximum(len(X) - total(total(remainder**2)), 1)
     return missed <= own + accuracy.BLUR**2 * variance * directions

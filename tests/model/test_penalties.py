@@ -193,6 +193,13 @@ def test_a_wide_fit_plans_no_square_of_its_columns():
 
 
 @pytest.mark.slow
+def test_a_wide_fit_plans_no_copy_of_the_design_for_each_response():
+    shapes = [jax.ShapeDtypeStruct(shape, float) for shape in ((100, 50_000), (100, 50))]
+    program = jax.jit(lambda X, Y: jaxreg.fit(X, Y, prior=Ridge(1.0))).lower(*shapes).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 10 * 8 * 100 * 50_000
+
+
+@pytest.mark.slow
 def test_a_last_layer_with_dead_units_in_float32(float32):
     features = np.maximum(WIDE - 2, 0) * (np.arange(110) % 3 > 0)
     post = jaxreg.fit(features, y, prior=Conjugate(covariance=100.0, df=3, s=1))
