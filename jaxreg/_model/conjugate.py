@@ -200,6 +200,23 @@ class Conjugate(Penalising):
         return self
 
 
+@record
+class _ForEvidence(Conjugate):
+    def _penalty(self, *model: Any) -> Penalty:  # type: ignore[override]
+        return super()._penalty(*model)._replace(is_for_evidence=True)
+
+
+def for_evidence(prior: Prior, n: int) -> Prior:
+    """The same prior, for a fit of `n` rows of which only `log_marginal` will be read.
+
+    A `σ` that is held far below the residuals spoils float32's coefficients long before its
+    evidence. Only a prior with more `df` than there are rows can hold it so.
+    """
+    if isinstance(prior, Conjugate) and (is_traced(prior.df) or (np.asarray(prior.df) > n).any()):
+        return unchecked(_ForEvidence, **vars(prior))
+    return prior
+
+
 def is_diagonal(prior: Prior) -> bool:
     return isinstance(prior, Penalising) and prior._is_diagonal
 

@@ -134,7 +134,7 @@ def _magnified(
     moved = accuracy.run_error(jnp.minimum(count, accuracy.BLOCK_ROWS), dtype) ** 2 * size * loss
     of_ours = jnp.fmin(moved / rss * jnp.maximum(n, 1), accuracy.TOLERANCES[dtype][2] ** 2)
     is_exact = (sums.rss_error == 0) & (solved.method == Method.DOUBLE_WORDS)
-    return of_rows * beyond, jnp.where(is_exact, 0, of_ours * beyond)
+    return of_rows * beyond, jnp.where(is_exact | penalty.is_for_evidence, 0, of_ours * beyond)
 
 
 def log_level_root(penalty: Penalty, of_prior: Array, level_variance: Array) -> Array:

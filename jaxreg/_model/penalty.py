@@ -70,6 +70,7 @@ class Penalty(NamedTuple):
     scale: tuple[Array, Array] | None  # `df` and `s`, unless `df` is known to be 0
     has_flat_intercept: bool  # if that is known without looking, and the mean is 0 too
     faults: Faults
+    is_for_evidence: bool = False  # if so, nobody will read the coefficients
 
     @property
     def flat(self) -> Float[Array, " k"]:
@@ -174,6 +175,12 @@ def as_penalty(
     return Penalty(mean, strength, spread, matrix, is_in, scale, has_flat_intercept, faults)
 
 
+def flat_and_fixed(form: str, diagonal: Any) -> tuple[Any, Any]:
+    """The coefficients that a precision or a covariance leaves flat, and those that it fixes."""
+    is_zero, is_infinite = diagonal == 0, diagonal == np.inf
+    return (is_infinite, is_zero) if form == "covariance" else (is_zero, is_infinite)
+
+
 def faults_of_form(form: str, given: Any) -> Faults:
     """Those that show before the model is known."""
     if given.ndim < 2:
@@ -193,7 +200,7 @@ def _split(form: str, given: Array, is_in: Array, dtype: np.dtype) -> tuple[Arra
     if form == "root":
         return jnp.zeros(is_in.shape, dtype), *_of_root(jnp.where(is_in[None], given, 0), eps)
     diagonal, identity = jnp.diagonal(given), identity_like(given)
-    is_coupled = is_in & (diagonal != 0) & (diagonal != jnp.inf)
+    is_coupled = is_in & ~jnp.logical_or(*flat_and_fixed(form, diagonal))
     both = is_coupled[:, None] & is_coupled[None]
     matrix, is_sound = _of_square(form, jnp.where(both, given, identity), both, eps)
     is_zero = is_in & (diagonal == 0)

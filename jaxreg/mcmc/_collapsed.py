@@ -21,7 +21,7 @@ from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.accuracy import EVIDENCE_ROWS
 from jaxreg._least_squares.status import Status
-from jaxreg._model.conjugate import is_diagonal
+from jaxreg._model.conjugate import for_evidence, is_diagonal
 from jaxreg._model.diagnosis import FitError
 from jaxreg._model.fit import fit_data
 from jaxreg._model.posterior import Posterior
@@ -30,6 +30,8 @@ from jaxreg._model.priors import Prior, as_prior
 T = TypeVar("T")
 
 MOST_NOISE = 1.0  # in the log density, by a cautious estimate
+DRAWS_AT_ONCE = 50
+VALUES_AT_ONCE = 2**23
 
 
 class Block(numpyro.distributions.Unit):
@@ -54,14 +56,27 @@ def collapsed(
 ) -> Posterior:
     """Add `log p(y)` to a NumPyro model whose parameters act on the prior or on the data.
 
-    The other arguments are those of `fit`. Where only the prior varies, the rows are summed once
-    and a step's cost does not depend on their number. If a parameter changes a column of `X`, that
-    column needs a prior that is not flat. A transformed response needs its own Jacobian. Where the
-    block fails, the density is `-inf`. It covers all its rows, so it goes outside any `plate` or
-    `mask` over them.
+    Where only the prior varies, the rows are summed once and a step's cost does not depend on their
+    number. Where the block fails, the density is `-inf`. It covers all its rows, so it goes outside
+    any `plate` or `mask` over them. It returns the block's posterior, given the parameters.
+
+    Args:
+        name: of the site.
+        X: as for `fit`. A column that a parameter changes needs a prior that is not flat.
+        y: as for `fit`. A transformed response needs its own Jacobian.
+        prior, intercept, weights, mask: as for `fit`.
 
     Raises:
         FitError: if float32 is too coarse to sample: beyond 250,000 rows, or at a concrete point.
+
+    >>> import numpyro
+    >>> def model(x, y):
+    ...     precision = numpyro.sample("precision", numpyro.distributions.LogNormal())
+    ...     jaxreg.mcmc.collapsed("y", x, y, prior=jaxreg.Ridge(precision))
+    >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
+    >>> density, _ = numpyro.infer.util.log_density(model, (x, y), {}, {"precision": 2.0})
+    >>> print(f"{density:.1f}")
+    -9.0
     """
     if not isinstance(name, str):
         raise TypeError('The site\'s name comes first: collapsed("y", X, y, prior=...).')
@@ -77,12 +92,14 @@ def collapsed(
     data = given.rounded(shift=intercept)
     prior = prior._matched(given.labels.predictors, intercept)
     post = fit_data(data, prior, intercept)._labelled(given.labels)
-    density = post.log_marginal
+    lenient = for_evidence(prior, len(data.X)) if given.dtype == np.float32 else prior
+    scored = post if lenient is prior else fit_data(data, lenient, intercept)
+    density = scored.log_marginal
     if data.digits:
         # Noise would freeze a sampler without a sign. No density at least counts as a divergence.
         # But where a known σ is far too small, as at a sampler's start, the slope dwarfs the noise.
-        is_noisy = post.ok & (evidence_error(post) > MOST_NOISE * misfit(post))
-        is_coarse = is_noisy | (post.status == Status.IMPRECISE)
+        is_noisy = scored.ok & (evidence_error(scored) > MOST_NOISE * misfit(scored))
+        is_coarse = is_noisy | (scored.status == Status.IMPRECISE)
         if not is_traced(is_coarse) and is_coarse.all():
             raise _too_coarse("the log density of these data")
         density = jnp.where(is_noisy, -jnp.inf, density)
@@ -120,9 +137,20 @@ def collapsed_posteriors(
     each. A site inside NumPyro's `scan` has the steps as a second axis.
 
     Args:
+        model: the NumPyro model that was sampled.
         samples: `mcmc.get_samples()`. It must also hold the value of any `numpyro.param`, as in
             `draws | svi_result.params`. With such values alone, each site gives one posterior.
         args, kwargs: go to the model.
+
+    >>> import numpyro
+    >>> def model(x, y):
+    ...     precision = numpyro.sample("precision", numpyro.distributions.LogNormal())
+    ...     jaxreg.mcmc.collapsed("y", x, y, prior=jaxreg.Ridge(precision))
+    >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
+    >>> posts = jaxreg.mcmc.collapsed_posteriors(model, {"precision": np.array([2.0, 5.0])}, x, y)
+    >>> print(np.array(posts["y"].coef).round(2))
+    [[0.65 1.25]
+     [1.4  1.  ]]
     """
     return at_each_draw(lambda block, _: block.posterior, model, samples, args, kwargs)
 
@@ -175,8 +203,12 @@ def at_each_draw(
 
     # Only a run of the model tells its draws from its own parameters, and from a guide's.
     drawn: dict[str, Any] = {}
-    jax.eval_shape(lambda: blocks(first_draw) and 0)
-    return jax.lax.map(of_draw, (drawn, beside), batch_size=50) if drawn else of_draw(({}, beside))
+    rows = jax.eval_shape(lambda: [block.rows for block in blocks(first_draw).values()])
+    if not drawn:
+        return of_draw(({}, beside))
+    # Each draw may have rows of its own.
+    at_once = VALUES_AT_ONCE // (1 + sum(leaf.size for leaf in jax.tree.leaves(rows)))
+    return jax.lax.map(of_draw, (drawn, beside), batch_size=min(max(at_once, 1), DRAWS_AT_ONCE))
 
 
 def _shapes(tree: Any) -> list[tuple[int, ...]]:

@@ -21,6 +21,7 @@ from jaxreg._inputs.options import as_flag
 from jaxreg._jax.records import is_traced
 from jaxreg._model.conjugate import Penalising
 from jaxreg._model.fit import REFERENCE
+from jaxreg._model.penalty import flat_and_fixed
 from jaxreg._model.priors import GPrior, Prior, as_prior
 
 
@@ -54,11 +55,21 @@ def model(
     mask: ArrayLike | None = None,
     prior: Prior = REFERENCE,
 ) -> None:
-    """A NumPyro model with the sites `beta`, `phi` and `y`. The arguments are those of `fit`.
+    """A NumPyro model with the sites `beta`, `phi` and `y`.
 
     It is written in the data's own coordinates, where NUTS fails on badly scaled designs.
     `cross_check` samples it in better ones. What the prior fixes is a deterministic site: `phi` if
     `df` is infinite, and `beta` if any coefficient is, with the others sampled as `free_beta`.
+
+    Args:
+        X, intercept, weights, mask, prior: as for `fit`.
+        y: one response, `(n,)`. Leave it out to draw it, as NumPyro's `Predictive` does.
+
+    >>> from numpyro.infer import log_likelihood
+    >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
+    >>> draws = {"beta": np.array([[0.0, 1.5]]), "phi": np.array([4.0])}
+    >>> print(np.array(log_likelihood(jaxreg.mcmc.model, draws, x, y)["y"]).round(2))
+    [[-0.73 -0.73 -0.73 -0.73 -0.73]]
     """
     given = as_given(X, np.zeros(len(X), bool) if y is None else y, weights, mask)  # type: ignore[arg-type]
     data = given.rounded(shift=False)
@@ -126,18 +137,15 @@ def _as_rows(form: str, given: Any, k: int, xp: Any, dtype: Any) -> tuple[Any, n
     is_fixed = np.zeros(k, bool)
     if form == "root":
         return xp.asarray(given, dtype), is_fixed
-    diagonal = given.diagonal() if given.ndim == 2 else given
+    is_flat, held = flat_and_fixed(form, given.diagonal() if given.ndim == 2 else given)
     if not is_traced(given):
-        is_fixed |= diagonal == (np.inf if form == "precision" else 0)
-    given, diagonal = xp.asarray(given, dtype), xp.broadcast_to(xp.asarray(diagonal, dtype), k)
-    counts = ~is_fixed & (diagonal != (0 if form == "precision" else np.inf))
-    matrix = (given + given.T) / 2 if given.ndim == 2 else xp.diag(diagonal)
-    lower = xp.linalg.cholesky(
-        xp.where(counts[:, None] & counts[None], matrix, xp.eye(k, dtype=dtype))
-    )
-    return xp.where(
-        counts[:, None], lower.T if form == "precision" else xp.linalg.inv(lower), 0
-    ), is_fixed
+        is_fixed |= held
+    given, identity = xp.asarray(given, dtype), xp.eye(k, dtype=dtype)
+    counts = ~is_fixed & ~is_flat
+    matrix = (given + given.T) / 2 if given.ndim == 2 else xp.diag(xp.broadcast_to(given, k))
+    lower = xp.linalg.cholesky(xp.where(counts[:, None] & counts[None], matrix, identity))
+    root = lower.T if form == "precision" else xp.linalg.inv(lower)
+    return xp.where(counts[:, None], root, 0), is_fixed
 
 
 def _gamma(df: Any, s: Any) -> tuple[Any, Any] | None:
