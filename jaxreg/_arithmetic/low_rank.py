@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxreg._jax.records import record
@@ -26,11 +28,8 @@ class LowRank:
 
     def dense(self) -> Float[Array, "*batch k k"]:
         """The matrix itself. Of NumPy arrays it is NumPy's, and keeps their type."""
-        if isinstance(self.diagonal, np.ndarray):
-            xp, product = np, self.left @ self.right
-        else:
-            xp, product = jnp, jnp.matmul(self.left, self.right, precision=lax.Precision.HIGHEST)
-        identity = np.eye(product.shape[-1], dtype=bool)
-        return xp.where(
-            np.broadcast_to(identity, product.shape), product + self.diagonal[..., None], product
-        )
+        xp: Any = np if isinstance(self.diagonal, np.ndarray) else jnp
+        with jax.default_matmul_precision("highest"):
+            product = self.left @ self.right
+        on_diagonal = xp.broadcast_to(xp.eye(product.shape[-1], dtype=bool), product.shape)
+        return xp.where(on_diagonal, product + self.diagonal[..., None], product)

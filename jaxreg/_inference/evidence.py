@@ -38,6 +38,9 @@ def log_bayes_factor(first: Posterior, second: Posterior) -> Float[Array, ""]:
     answer is right to 0.05. Where float32 cannot promise that, one concrete pair raises
     `FitError`, and otherwise the answer is NaN.
 
+    Args:
+        first, second: fits, or batches of them that broadcast. A positive answer favours `first`.
+
     >>> y, prior = [1.0, 3.5, 4.0, 6.5], jaxreg.GPrior(4)
     >>> line, flat = (jaxreg.fit(X, y, prior=prior) for X in ([1, 2, 3, 4], np.empty((4, 0))))
     >>> print(np.array(jaxreg.log_bayes_factor(line, flat)).round(3))

@@ -15,6 +15,9 @@ from jaxreg._model.priors import positive_scalar
 class Bernoulli:
     """Each predictor is included independently. `Bernoulli(0.5)` is uniform over the models.
 
+    Args:
+        probability: that a predictor is in the model, strictly between 0 and 1.
+
     >>> X, y = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]], [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]
     >>> average = jaxreg.all_subsets(X, y, model_prior=jaxreg.Bernoulli(0.5))
     >>> print(np.array(average.inclusion).round(2))
@@ -35,7 +38,16 @@ class Bernoulli:
 
 @record
 class BetaBinomial:
-    """The chance of inclusion is `Beta(a, b)`. `BetaBinomial(1, 1)` is uniform over model sizes."""
+    """The chance of inclusion is `Beta(a, b)`. `BetaBinomial(1, 1)` is uniform over model sizes.
+
+    Args:
+        a, b: positive scalars. A predictor is in the model with probability `a / (a + b)`.
+
+    >>> X, y = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]], [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]
+    >>> average = jaxreg.all_subsets(X, y, model_prior=jaxreg.BetaBinomial(1, 1))
+    >>> print(np.array(average.inclusion).round(2))
+    [0.97 0.42]
+    """
 
     a: Float[Array, ""]
     b: Float[Array, ""]

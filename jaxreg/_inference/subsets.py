@@ -40,7 +40,13 @@ MAX_FREE_PREDICTORS = 30
 
 @record
 class ModelAverage(Tabular, Named):
-    """The posterior over models, and averages under it."""
+    """The posterior over models, and averages under it: what `all_subsets` returns.
+
+    >>> X, y = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]], [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]
+    >>> average = jaxreg.all_subsets(X, y)
+    >>> print(average.models[0], f"{average.probabilities[0]:.2f}")
+    [ True False] 0.71
+    """
 
     inclusion: Float[Array, " p"]
     """The probability that each predictor is in the model."""
@@ -49,7 +55,9 @@ class ModelAverage(Tabular, Named):
     models: Bool[Array, "best p"]
     """The most probable models, best first."""
     probabilities: Float[Array, " best"]
+    """The posterior probability of each of `models`."""
     status: Int[Array, ""]
+    """A `Status` code."""
     _centre: Double  # of the predictors, and last of the response
     _s: Float[Array, ""]  # of the largest model, or of the smallest if that one is singular
     intercept: bool = static()
@@ -69,15 +77,32 @@ class ModelAverage(Tabular, Named):
 
     @property
     def ok(self) -> Bool[Array, ""]:
+        """Whether `status` is `OK`. If not, the results are NaN."""
         return self.status == 0
 
     def predict_mean(self, X_new: ArrayLike) -> Float[Array, " r"]:
-        """The predictive mean at each new row, averaged over the models."""
+        """The predictive mean at each new row, averaged over the models.
+
+        Args:
+            X_new: `(r, p)`, with all the columns of `X`. A frame is matched by name.
+
+        >>> X, y = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]], [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]
+        >>> print(np.array(jaxreg.all_subsets(X, y).predict_mean([[7, 0]])).round(1))
+        [6.3]
+        """
         p, centre = self.inclusion.shape[-1], None if self._batch else self._centre[:-1]
         return _predict_mean(self, *as_new_rows(X_new, p, self._names, self.coef.dtype, centre))
 
     def table(self, names: Sequence[str] | None = None) -> Table:
-        """With a name for each predictor."""
+        """Each term's probability of inclusion and mean, with the three best models below.
+
+        Args:
+            names: of the predictors. By default they are a frame's own, or x1, x2 and so on.
+
+        >>> X, y = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]], [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]
+        >>> jaxreg.all_subsets(X, y).table(["dose", "site"])["term"].tolist()
+        ['Intercept', 'dose', 'site']
+        """
         labels = coefficient_names(
             self._names if names is None else names, self.inclusion.shape[-1], self.intercept
         )
@@ -110,10 +135,14 @@ def all_subsets(
     Singular subsets get no mass. At most 30 columns may be free to come and go.
 
     Args:
-        g: by default the number of rows that count.
+        X, y, intercept, weights, mask: as for `fit`. Any intercept is in every model.
+        g: as for `GPrior`; by default the number of rows that count.
         model_prior: on the free columns; by default every model is equally likely.
         keep: columns of `X` that are in every model. Their slopes have the g-prior too.
         best: how many of the most probable models to list.
+
+    Raises:
+        FitError: if, for one concrete response, the smallest model fails or float32 is too coarse.
 
     >>> X = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 1], [6, 0]]
     >>> print(np.array(jaxreg.all_subsets(X, [1.1, 1.9, 3.2, 3.9, 5.1, 5.8]).inclusion).round(2))
@@ -197,8 +226,9 @@ def _all_subsets(
             of_response, Data(data.X, y, weights, mask, digits), prior, model_prior
         )[0]
 
-    # Each response holds a whole tree of models, so only a few are worked on at a time.
-    m, at_once = data.y.shape[1], 2 ** max(22 - min(data.X.shape[1] - len(kept), BRANCHED), 0) // 16
+    # Each response holds a tree of models and its own sums, so only a few are worked on at a time.
+    m, p = data.y.shape[1], data.X.shape[1]
+    at_once = 2**22 // max(16 * 2 ** min(p - len(kept), BRANCHED), 4 * p**2)
     return map_chunks(lambda chunk: jax.vmap(of_column)(chunk.of(jnp.arange(m))), m, at_once), None
 
 

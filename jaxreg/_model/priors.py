@@ -35,6 +35,10 @@ class Reference(Prior):
     """`p(β, ϕ) ∝ 1/ϕ`, under which intervals and p-values equal the classical ones.
 
     Its `log_marginal` holds an arbitrary constant for each coefficient, so is no Bayes factor.
+
+    >>> post = jaxreg.fit([0, 1, 2, 3], [0, 2, 2, 4], prior=jaxreg.Reference())
+    >>> print(np.array(post.coef).round(3))
+    [0.2 1.2]
     """
 
 
@@ -42,7 +46,9 @@ class Reference(Prior):
 class GPrior(Prior):
     """Zellner's prior: slopes `~ N(0, g (X'X)⁻¹ / ϕ)` with `X` centred, and the rest flat.
 
-    The slopes shrink by `g / (1 + g)`. `g = n` gives the prior the weight of one row.
+    Args:
+        g: a positive scalar. The slopes shrink by `g / (1 + g)`, and `g = n` gives the prior the
+            weight of one row.
 
     >>> post = jaxreg.fit([0, 1, 2, 3], [0, 2, 2, 4], prior=jaxreg.GPrior(3))
     >>> print(np.array(post.coef).round(3))

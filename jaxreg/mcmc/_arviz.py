@@ -38,9 +38,19 @@ def to_arviz(
     mask: ArrayLike | None = None,
     names: Sequence[str] | None = None,
 ) -> Any:
-    """ArviZ's container for `draws`, given as for `compare`, with the pointwise log-likelihood.
+    """ArviZ's container for draws of one regression, with the pointwise log-likelihood.
 
     Rows that are out are left out, and the coordinate `row` gives the positions of the rest.
+
+    Args:
+        draws: as for `compare`.
+        X, y, intercept, weights, mask: those of the fit, with one response.
+        names: of the predictors. By default they are a frame's own, or x1, x2 and so on.
+
+    >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
+    >>> draws = jaxreg.sample(jax.random.key(0), jaxreg.fit(x, y), (4, 1000))
+    >>> jaxreg.mcmc.to_arviz(draws, x, y)["log_likelihood"]["y"].shape
+    (4, 1000, 5)
     """
     data = as_given(X, y, weights, mask).rows
     problem = pose(data, REFERENCE, as_flag(intercept, "intercept"), np)
@@ -71,8 +81,20 @@ def collapsed_to_arviz(key: PRNGKeyArray, sampler: MCMC, *args: Any, **kwargs: A
     out. `arviz.from_numpyro` cannot do this: it takes a whole block for one observation.
 
     Args:
+        key: for the draws of each block's coefficients and `σ`.
         sampler: a NumPyro `MCMC` that has been run.
         args, kwargs: those that went to the model.
+
+    >>> import numpyro
+    >>> def model(x, y):
+    ...     precision = numpyro.sample("precision", numpyro.distributions.LogNormal())
+    ...     jaxreg.mcmc.collapsed("y", x, y, prior=jaxreg.Ridge(precision))
+    >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
+    >>> kernel, key = numpyro.infer.NUTS(model), jax.random.key(0)
+    >>> sampler = numpyro.infer.MCMC(kernel, num_warmup=20, num_samples=20, progress_bar=False)
+    >>> sampler.run(key, x, y)
+    >>> jaxreg.mcmc.collapsed_to_arviz(key, sampler, x, y)["posterior"]["y_beta"].shape
+    (1, 20, 2)
     """
     if not isinstance(sampler, MCMC) or getattr(sampler.sampler, "model", None) is None:
         raise TypeError("Expected collapsed_to_arviz(key, mcmc, *model_arguments), after mcmc.run.")

@@ -41,10 +41,20 @@ JOINT = ["beta jointly", "beta given phi"]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report(Tabular):
-    """Analytic against sampled, with a row for each quantity and a column for each statistic."""
+    """Analytic against sampled, with a row for each quantity and a column for each statistic.
+
+    `compare` and `cross_check` return one. The statistics are the median, the interquartile range,
+    and the 5% and 95% points. It prints as its `table()`.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
+    >>> report = jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000)))
+    >>> print(report.quantities, report.z.shape)
+    ['Intercept', 'x1', 'phi', 'beta jointly', 'beta given phi'] (5, 4)
+    """
 
     posterior: Posterior
     draws: dict[str, np.ndarray]
+    """`{"beta": (chains, draws, k), "phi": (chains, draws)}`."""
     quantities: list[str]
     """The coefficients, `phi`, and two quadratic forms that test the joint shape."""
     analytic: np.ndarray
@@ -52,7 +62,9 @@ class Report(Tabular):
     z: np.ndarray
     """Sampled less analytic, in Monte Carlo standard errors."""
     ess: np.ndarray
+    """The effective number of draws behind each statistic."""
     r_hat: np.ndarray
+    """For each quantity, the split R-hat of its ranks."""
     divergences: int = 0
 
     @property
@@ -67,11 +79,19 @@ class Report(Tabular):
 
     @property
     def verdict(self) -> Literal["agree", "disagree", "inconclusive"]:
+        """Whether every `|z|` is within `threshold`, if the chains mixed and are long enough."""
         if not ((self.r_hat <= LARGEST_R_HAT).all() and (self.ess >= LEAST_ESS).all()):
             return "inconclusive"
         return "agree" if (np.abs(self.z) <= self.threshold).all() else "disagree"
 
     def table(self) -> Table:
+        """A row for each quantity and statistic, with the verdict above and advice below.
+
+        >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
+        >>> report = jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000)))
+        >>> report.table().title
+        'Closed form against 4,000 draws: agree'
+        """
         columns = long_form(
             (len(self.quantities),),
             "statistic",
@@ -117,8 +137,11 @@ class Report(Tabular):
 def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) -> Report:
     """Test draws from any sampler against the closed form.
 
-    `draws` is `{"beta": (chains, draws, k), "phi": (chains, draws)}`, a NumPyro `MCMC` with those
-    sites, or the result of `jaxreg.sample`.
+    Args:
+        post: one fit, of all its columns.
+        draws: `{"beta": (chains, draws, k), "phi": (chains, draws)}`, a NumPyro `MCMC` with those
+            sites, or the result of `jaxreg.sample`.
+        names: of the predictors. By default they are the fit's own, or x1, x2 and so on.
 
     >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
     >>> jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000))).verdict

@@ -22,6 +22,10 @@ from jaxreg._jax.records import is_traced
 def to_numpyro(distribution: Any) -> dist.Distribution:
     """The same distribution, for use in a NumPyro model.
 
+    Args:
+        distribution: any of jaxreg's, such as `post.beta`, `post.sigma` or a prediction. A
+            multivariate one must not be singular.
+
     >>> print(jaxreg.mcmc.to_numpyro(jaxreg.Gamma(3, 2)).mean)
     1.5
     """

@@ -42,8 +42,23 @@ def cross_check(
     The chains move in a QR basis of the design with a rescaled response, so the data's units and
     collinearity do not slow them.
 
+    Args:
+        key: for the chains' starting points and their steps.
+        X, intercept, weights, mask, prior: as for `fit`.
+        y: one response, `(n,)`.
+        names: of the predictors. By default they are a frame's own, or x1, x2 and so on.
+        chains: how many to run.
+        warmup: the steps of each chain that tune the sampler, and are not kept.
+        draws: the steps of each chain that are kept.
+        progress: whether to show a progress bar.
+
     Raises:
         FitError: before any sampling, if the posterior is improper.
+
+    >>> x, y = [1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0]
+    >>> report = jaxreg.mcmc.cross_check(jax.random.key(0), x, y, progress=False)
+    >>> print(report.verdict, report.draws["beta"].shape)
+    agree (4, 2000, 2)
     """
     chains, warmup, draws = (
         as_count(chains, "chains"),

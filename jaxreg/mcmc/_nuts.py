@@ -55,16 +55,17 @@ def run_chains(
     return [np.concatenate(parts, axis=1)[:, kept] for parts in zip(*visited, strict=True)]
 
 
+# LLVM's further passes would add half to the compiling, and a small design runs no faster for them.
 @functools.partial(
     jax.jit, static_argnums=3, compiler_options={"xla_backend_optimization_level": 1}
 )
 def _in_turn(problem: Problem, chains: Chain, seeds: Array, warmup: int) -> tuple[Chain, Any]:
-    return jax.lax.map(lambda own: _advance(problem, *own, warmup), (chains, seeds))
+    return jax.lax.map(lambda own: _advance(problem, warmup, *own), (chains, seeds))
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _side_by_side(problem: Problem, chains: Chain, seeds: Array, warmup: int) -> tuple[Chain, Any]:
-    return jax.vmap(lambda *own: _advance(problem, *own, warmup))(chains, seeds)
+    return jax.vmap(functools.partial(_advance, problem, warmup))(chains, seeds)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -73,7 +74,7 @@ def _layout(problem: Problem, position: Array, warmup: int) -> Chain:
 
 
 def _advance(
-    problem: Problem, chain: Chain, seed: UInt32[Array, "2"], warmup: int
+    problem: Problem, warmup: int, chain: Chain, seed: UInt32[Array, "2"]
 ) -> tuple[Chain, tuple[Array, Array, Array]]:
     key = jax.random.wrap_key_data(seed, impl="threefry2x32")
     kernel, state = _kernel(problem, key, chain.position, warmup)

@@ -84,6 +84,7 @@ def test_the_model_predicts_and_gives_pointwise_likelihoods():
     [
         (dataset("longley"), {}),
         (dataset("stackloss"), {"intercept": False}),
+        (regression(n=700, p=2), {}),
         ((X, y), ROWS),
         ((X, y), {"mask": np.arange(16) < 6}),
         ((X, y), {"prior": PRIORS[1]}),
@@ -94,8 +95,8 @@ def test_the_model_predicts_and_gives_pointwise_likelihoods():
         ((X, y), {"prior": jaxreg.Conjugate(mean=1, covariance=[np.inf, 0, 0.1], df=np.inf, s=2)}),
     ],
     ids=[
-        *["Longley", "stackloss", "weights", "3 df", "g-prior", "conjugate", "ridge", "root"],
-        *["covariance", "fixed and known"],
+        *["Longley", "stackloss", "many rows", "weights", "3 df", "g-prior", "conjugate", "ridge"],
+        *["root", "covariance", "fixed and known"],
     ],
 )
 def test_it_agrees(data, options):
@@ -117,6 +118,20 @@ def test_new_data_of_the_same_shape_do_not_compile_again(caplog):
     with jax.log_compiles():
         check(*regression(seed=1, n=16, p=2))
     assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
+
+
+@pytest.mark.slow
+def test_the_draws_follow_the_key_and_no_two_chains_are_alike():
+    first, again = (check(X, y).draws["phi"] for _ in range(2))
+    other = mcmc.cross_check(jax.random.PRNGKey(1), X, y, progress=False).draws["phi"]
+    assert (first == again).all()
+    assert np.abs(np.corrcoef(np.r_[first, other]) - np.eye(8)).max() < 0.15
+
+
+@pytest.mark.slow
+def test_a_wide_fits_own_draws_agree_with_it():
+    post = jaxreg.fit(*regression(n=12, p=110), prior=jaxreg.Ridge(1.0))
+    assert mcmc.compare(post, jaxreg.sample(KEY, post, (4, 1000))).verdict == "agree"
 
 
 @pytest.mark.slow
