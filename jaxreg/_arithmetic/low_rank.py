@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxreg._jax.records import record
@@ -20,3 +25,11 @@ class LowRank:
         return LowRank(self.diagonal, self.right.mT, self.left.mT)
 
     T = mT
+
+    def dense(self) -> Float[Array, "*batch k k"]:
+        """The matrix itself. Of NumPy arrays it is NumPy's, and keeps their type."""
+        xp: Any = np if isinstance(self.diagonal, np.ndarray) else jnp
+        with jax.default_matmul_precision("highest"):
+            product = self.left @ self.right
+        on_diagonal = xp.broadcast_to(xp.eye(product.shape[-1], dtype=bool), product.shape)
+        return xp.where(on_diagonal, product + self.diagonal[..., None], product)

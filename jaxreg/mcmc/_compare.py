@@ -14,13 +14,17 @@ from scipy import special, stats
 from scipy.linalg import solve_triangular
 
 from jaxreg._arithmetic.low_rank import LowRank
-from jaxreg._distributions.gamma import Gamma
-from jaxreg._distributions.scaled_f import F
-from jaxreg._distributions.student_t import StudentT
 from jaxreg._inputs.digits import on_host
 from jaxreg._inputs.formula_fits import takes_formula_fits
 from jaxreg._model.diagnosis import raise_unless_ok
-from jaxreg._model.posterior import Posterior, as_single, factor_of, n_coefficients, names_of
+from jaxreg._model.posterior import (
+    Posterior,
+    as_single,
+    factor_of,
+    mask_of_columns,
+    n_coefficients,
+    names_of,
+)
 from jaxreg._report.table import Table, Tabular, listing, long_form
 from jaxreg.mcmc._draws import as_chains
 
@@ -37,10 +41,20 @@ JOINT = ["beta jointly", "beta given phi"]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report(Tabular):
-    """Analytic against sampled, with a row for each quantity and a column for each statistic."""
+    """Analytic against sampled, with a row for each quantity and a column for each statistic.
+
+    `compare` and `cross_check` return one. The statistics are the median, the interquartile range,
+    and the 5% and 95% points. It prints as its `table()`.
+
+    >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
+    >>> report = jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000)))
+    >>> print(report.quantities, report.z.shape)
+    ['Intercept', 'x1', 'phi', 'beta jointly', 'beta given phi'] (5, 4)
+    """
 
     posterior: Posterior
     draws: dict[str, np.ndarray]
+    """`{"beta": (chains, draws, k), "phi": (chains, draws)}`."""
     quantities: list[str]
     """The coefficients, `phi`, and two quadratic forms that test the joint shape."""
     analytic: np.ndarray
@@ -48,7 +62,9 @@ class Report(Tabular):
     z: np.ndarray
     """Sampled less analytic, in Monte Carlo standard errors."""
     ess: np.ndarray
+    """The effective number of draws behind each statistic."""
     r_hat: np.ndarray
+    """For each quantity, the split R-hat of its ranks."""
     divergences: int = 0
 
     @property
@@ -63,11 +79,19 @@ class Report(Tabular):
 
     @property
     def verdict(self) -> Literal["agree", "disagree", "inconclusive"]:
+        """Whether every `|z|` is within `threshold`, if the chains mixed and are long enough."""
         if not ((self.r_hat <= LARGEST_R_HAT).all() and (self.ess >= LEAST_ESS).all()):
             return "inconclusive"
         return "agree" if (np.abs(self.z) <= self.threshold).all() else "disagree"
 
     def table(self) -> Table:
+        """A row for each quantity and statistic, with the verdict above and advice below.
+
+        >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
+        >>> report = jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000)))
+        >>> report.table().title
+        'Closed form against 4,000 draws: agree'
+        """
         columns = long_form(
             (len(self.quantities),),
             "statistic",
@@ -113,15 +137,18 @@ class Report(Tabular):
 def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) -> Report:
     """Test draws from any sampler against the closed form.
 
-    `draws` is `{"beta": (chains, draws, k), "phi": (chains, draws)}`, a NumPyro `MCMC` with those
-    sites, or the result of `jaxreg.sample`.
+    Args:
+        post: one fit, of all its columns.
+        draws: `{"beta": (chains, draws, k), "phi": (chains, draws)}`, a NumPyro `MCMC` with those
+            sites, or the result of `jaxreg.sample`.
+        names: of the predictors. By default they are the fit's own, or x1, x2 and so on.
 
     >>> post = jaxreg.fit([1, 2, 3, 4, 5], [1.0, 3.5, 4.0, 6.5, 7.0])
     >>> jaxreg.mcmc.compare(post, jaxreg.sample(jax.random.key(0), post, (4, 1000))).verdict
     'agree'
     """
     raise_unless_ok(as_single(post, "compare"))
-    if not np.all(post.columns):
+    if (columns := mask_of_columns(post)) is not None and not np.asarray(columns).all():
         raise ValueError("compare needs a fit of all its columns. Fit X[:, post.columns] instead.")
     labels = names_of(post, names)
     chains = as_chains(draws, n_coefficients(post))
@@ -130,7 +157,7 @@ def compare(post: Posterior, draws: Any, *, names: Sequence[str] | None = None) 
     r_hat, ess = _mixing(values)
     z = _discrepancy(values, quantiles, slack)
     # What the prior fixes has no shares to compare and no mixing to judge. It must be its value.
-    is_fixed = np.concatenate([np.asarray(post.se) == 0, [post.df == np.inf], [False] * len(JOINT)])
+    is_fixed = np.r_[np.asarray(post.se) == 0, float(post.df) == np.inf, [False] * len(JOINT)]
     is_off = (np.abs(values - quantiles[:, 2]) > 16 * slack).any((0, 1))
     z[is_fixed] = np.where(is_off, np.inf, 0)[is_fixed, None]
     r_hat[is_fixed], ess[is_fixed] = 1, chains["phi"].size
@@ -153,20 +180,12 @@ def _quantities(post: Posterior, beta: np.ndarray, phi: np.ndarray) -> tuple[np.
     coef, se, s, factor = jax.tree.map(
         lambda leaf: np.asarray(leaf, float), (post.coef, post.se, post.s, factor_of(post))
     )
-    df, k, is_free = post.df, int(np.count_nonzero(se)), se[post.intercept :] > 0
-    half_k: Any = k / 2
-    levels: Any = LEVELS.tolist()  # a list follows the posterior's floating type
-
-    def quantiles_of(law: Any) -> np.ndarray:
-        return np.array(law.quantile(levels), dtype=np.float64)
-
-    t, chi = quantiles_of(StudentT(df)), quantiles_of(Gamma(half_k, half_k))
+    df, k, is_free = float(post.df), np.count_nonzero(se), se[post.intercept :] > 0
+    t, chi = stats.t.ppf(LEVELS, df), stats.chi2.ppf(LEVELS, k) / k
     gamma, f = np.ones_like(chi), chi
     if df < np.inf:
-        gamma, f = quantiles_of(Gamma(df / 2, df / 2)), quantiles_of(F(k, df))
-    inverse = factor.inverse
-    if isinstance(inverse, LowRank):
-        inverse = np.diag(inverse.diagonal) + inverse.left @ inverse.right
+        gamma, f = stats.chi2.ppf(LEVELS, df) / df, stats.f.ppf(LEVELS, k, df)
+    inverse = factor.inverse.dense() if isinstance(factor.inverse, LowRank) else factor.inverse
     slopes = beta[..., post.intercept :].reshape(phi.size, -1)
     root, gaps = np.linalg.qr(inverse[:, is_free], mode="r"), slopes - coef[post.intercept :]
     square = (solve_triangular(root, gaps[:, is_free].T, trans=1) ** 2).sum(0)

@@ -193,6 +193,13 @@ def test_a_wide_fit_plans_no_square_of_its_columns():
 
 
 @pytest.mark.slow
+def test_a_wide_fit_plans_no_copy_of_the_design_for_each_response():
+    shapes = [jax.ShapeDtypeStruct(shape, float) for shape in ((100, 50_000), (100, 50))]
+    program = jax.jit(lambda X, Y: jaxreg.fit(X, Y, prior=Ridge(1.0))).lower(*shapes).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 10 * 8 * 100 * 50_000
+
+
+@pytest.mark.slow
 def test_a_last_layer_with_dead_units_in_float32(float32):
     features = np.maximum(WIDE - 2, 0) * (np.arange(110) % 3 > 0)
     post = jaxreg.fit(features, y, prior=Conjugate(covariance=100.0, df=3, s=1))
@@ -277,6 +284,34 @@ def test_residuals_far_beyond_a_known_sigma_magnify_rounding(float32):
     assert fit(1.0).ok
     with pytest.raises(jaxreg.FitError, match="float32"):
         fit(3e-3)
+
+
+@pytest.mark.parametrize("way", ["one by one", slow("vmap")])
+def test_a_sigma_held_far_below_the_residuals_is_right_or_refused(way, float32):
+    rng, cases, wanted = np.random.default_rng(0), [], []
+    for _ in range(400):
+        X, y = awkward_regression(rng, 12, 3, 2, 0, 0, -1)
+        A = design(X) * WEIGHTS[:, None] ** 0.5
+        precision = (A**2).sum(0) * 10 ** rng.uniform(-9, 1, 4) * (rng.random(4) < 0.5)
+        inverse = np.linalg.pinv(np.r_[A, np.diag(precision**0.5)])
+        s = y.std() * 10 ** rng.uniform(-5, -2)
+        cases.append((X, y, precision, s))
+        wanted.append((inverse[:, :12] @ (y * WEIGHTS**0.5), s * np.linalg.norm(inverse, axis=1)))
+
+    def fitted(X, y, precision, s):
+        prior = Conjugate(mean=np.zeros(4), precision=precision, df=np.inf, s=s)
+        try:
+            return jaxreg.fit(X, y, weights=WEIGHTS, prior=prior).coef
+        except jaxreg.FitError:
+            return np.full(4, np.nan)
+
+    if way == "vmap":
+        got = np.array(jax.vmap(fitted)(*map(np.array, zip(*cases, strict=True))))
+    else:
+        got = np.array([fitted(*case) for case in cases])
+    (coef, se), ok = np.swapaxes(wanted, 0, 1), np.isfinite(got).all(1)
+    assert ok.mean() > (0.2 if way == "vmap" else 0.6)
+    assert (np.abs(got - coef) < 0.05 * se + np.finfo(np.float32).eps * np.abs(coef))[ok].all()
 
 
 @pytest.mark.slow
