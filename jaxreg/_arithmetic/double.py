@@ -64,7 +64,10 @@ class Double:
     def __truediv__(self, other: Double) -> Double:
         reciprocal = 1 / other.high  # XLA would give each division a kernel of its own
         guess = rounded(self.high * reciprocal)
-        return _ordered_sum(guess, (self - other * guess).value * reciprocal)
+        rest, info = (self - other * guess).value * reciprocal, jnp.finfo(guess.dtype)
+        # Dropping a bit keeps the product out of a fused multiply-add. One word's kernel might have
+        # that and the other's not, and the two would then break a tie differently.
+        return _ordered_sum(guess, lax.reduce_precision(rest, info.nexp, info.nmant - 1))
 
     def sum(self, axis: int) -> Double:
         return _sum(self, axis % self.high.ndim)

@@ -342,9 +342,9 @@ def _imprecise(post: Posterior, labels: Sequence[str]) -> str:
             'columns="independent"'
         )
     else:
-        cause = (
-            "rounding is not small beside the residuals. Centre X and y before they become float32"
-        )
+        has_own = getattr(post.prior, "s", None) is not None
+        scale = "the residuals, or the prior's s" if has_own else "the residuals"
+        cause = f"rounding is not small beside {scale}. Centre X and y before they become float32"
     return f"float32 is too coarse for these data: {cause}, or use float64. {remedy}"
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxreg._arithmetic.low_rank import LowRank
-from jaxreg._arithmetic.reductions import matmul
 from jaxreg._arithmetic.triangular import root_or_zero
 from jaxreg._distributions.gamma import Gamma, InverseGamma, RootInverseGamma
 from jaxreg._distributions.multivariate_t import MultivariateT, as_point, squared_distance
@@ -322,7 +321,7 @@ def _beta(post: Posterior) -> MultivariateT:
                 f"post.beta would hold a matrix of {post._p:,} rows, past the limit of "
                 f"{MAX_PREDICTORS:,}. jaxreg.sample, jaxreg.contrast and post.interval need none."
             )
-        factor = jnp.diag(factor.diagonal) + matmul(factor.left, factor.right)
+        factor = factor.dense()
     return MultivariateT._of(post._df, post.coef, post.s * factor, status=post.status)
 
 

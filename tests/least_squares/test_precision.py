@@ -187,3 +187,18 @@ def test_float32_does_not_count_on_rounding_errors_that_cannot_average_out(float
         slope = np.polyfit(x[i] - x.mean(), y[i], 1, w=np.sqrt(weights))[0]
         assert abs(posts.coef[i, 1] - slope) < 0.05 * posts.se[i, 1]
     assert 0 < len(passed) < 300
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 1e3), slow(np.float64, 1e7)])
+def test_a_column_of_ones_beside_offset_ones_is_right_in_every_member(dtype, offset):
+    """Their means often lie half way between two floats, and both words must round alike."""
+    rng = np.random.default_rng(0)
+    X = np.dstack([np.ones((400, 12)), rng.normal(offset, 1, (400, 12, 2))]).astype(dtype)
+    y = rng.normal(size=(400, 12)).astype(dtype)
+    posts = jax.vmap(lambda X, y: jaxreg.fit(X, y, intercept=False))(X, y)
+    centred = X[..., 1:].astype(float) - offset
+    centred -= centred.mean(1, keepdims=True)
+    wanted = np.diagonal(np.linalg.inv(centred.mT @ centred), axis1=1, axis2=2) ** 0.5
+    assert posts.ok.all()
+    tolerance = 1e-3 if dtype == np.float32 else 1e-12
+    np.testing.assert_allclose(posts.se[:, 1:] / posts.s[:, None], wanted, tolerance)
