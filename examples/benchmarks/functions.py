@@ -44,10 +44,11 @@ def prediction(xp, m):
 
 
 def joint_density(xp, m):
-    """At the fitted rows, where Woodbury's identity leaves the residuals as they are."""
-    n, pulled = len(m.e), m.A.T @ m.e
-    square = (m.e @ m.e - pulled @ xp.linalg.solve(2 * m.gram, pulled)) / m.s2
-    volume = xp.linalg.slogdet(2 * m.gram @ m.V)[1] + n * xp.log(m.s2)
+    """Of all the rows but the first, by Woodbury's identity."""
+    A, e = m.A[1:], m.e[1:]
+    n, pulled, both = len(e), A.T @ e, m.gram + A.T @ A
+    square = (e @ e - pulled @ xp.linalg.solve(both, pulled)) / m.s2
+    volume = xp.linalg.slogdet(both @ m.V)[1] + n * xp.log(m.s2)
     constant = scipy.special.gammaln((m.df + n) / 2) - scipy.special.gammaln(m.df / 2)
     constant -= n / 2 * np.log(np.pi * m.df)
     return constant - volume / 2 - (m.df + n) / 2 * xp.log1p(square / m.df)
@@ -141,7 +142,7 @@ JOBS = {
         by_hand(prediction),
     ),
     "`predict_joint`": (
-        of_fit(lambda post, X, y: jaxreg.predict_joint(post, X).log_prob(y)),
+        of_fit(lambda post, X, y: jaxreg.predict_joint(post, X[1:]).log_prob(y[1:])),
         by_hand(joint_density),
     ),
     "`contrast`": (

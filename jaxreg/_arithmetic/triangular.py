@@ -70,21 +70,6 @@ def _qr_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
         return jax.jvp(lambda matrix: tuple(jnp.linalg.qr(matrix)), primals, tangents)
 
 
-def low_rank_distance(
-    factor: Float[Array, "*batch k r"], own: Float[Array, "*batch k"], x: Float[Array, "... k"]
-) -> tuple[Float[Array, "..."], Float[Array, " *batch"]]:
-    """`x' S⁻¹ x` and half of `log det S`, for `S = diag(own²) + F F'`, in time linear in `k`.
-
-    The first is the residual of a ridge regression of `x / own` on `F / own`.
-    """
-    own, r = jnp.where(own > 0, own, 1), factor.shape[-1]
-    identity = jnp.broadcast_to(jnp.eye(r, dtype=own.dtype), (*own.shape[:-1], r, r))
-    Q, R = qr(jnp.concatenate([factor / own[..., None], identity], axis=-2))
-    target = jnp.pad(x / jnp.broadcast_to(own, x.shape), [(0, 0)] * (x.ndim - 1) + [(0, r)])
-    volume = jnp.log(own).sum(-1) + jnp.log(jnp.abs(jnp.diagonal(R, axis1=-2, axis2=-1))).sum(-1)
-    return ((target - times(Q, times(Q.mT, target))) ** 2).sum(-1), volume
-
-
 def whiten(
     root: Float[Array, "*batch k k"], vectors: Float[Array, "... k"]
 ) -> Float[Array, "... k"]:

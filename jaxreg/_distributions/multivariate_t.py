@@ -14,7 +14,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from jaxreg._arithmetic.reductions import matmul
 from jaxreg._arithmetic.triangular import (
     checked_cholesky,
-    low_rank_distance,
     norm,
     times,
     triangular_root,
@@ -24,6 +23,7 @@ from jaxreg._distributions.student_t import StudentT, status_like, with_variance
 from jaxreg._distributions.univariate import as_shape, as_tail, common_type
 from jaxreg._inputs.arrays import as_floats, as_parameters, known, require, same_rank
 from jaxreg._jax.records import record, unchecked
+from jaxreg._least_squares.gram import low_rank_distance
 from jaxreg._special import student, variance_ratio, variates
 from jaxreg._special.gamma_draws import unit_gamma
 

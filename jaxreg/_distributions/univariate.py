@@ -202,28 +202,25 @@ def evaluate(distribution: Univariate, method: str, *arguments: Any) -> Any:
     """The method with that name, and NaN where a parameter or an argument is not valid."""
     distribution = distribution._alone()
     if method in distribution._ON_HOST:
-        parameters = {name: a for name, a in vars(distribution).items() if a is not None}
-        arrays = [*parameters.values(), *(a for a in arguments if not isinstance(a, float))]
-        if is_small(*arrays):
-            with contextlib.suppress(OutOfReach):
-                dtype = jax.dtypes.canonicalize_dtype(common_type(*arrays))
-                return _evaluate_on_host(type(distribution), parameters, method, arguments, dtype)
+        with contextlib.suppress(OutOfReach):
+            return _evaluate_on_host(distribution, method, arguments)
     return _evaluate(distribution, method, *arguments)
 
 
-def _evaluate_on_host(
-    family: type[Univariate], parameters: dict, method: str, arguments: tuple, dtype: np.dtype
-) -> Any:
-    parameters = {name: np.asarray(a).astype(float) for name, a in parameters.items()}
-    arguments = tuple(np.asarray(a).astype(float) for a in arguments)
-    if np.broadcast(*parameters.values(), *arguments).size > SMALL:
+@np.errstate(all="ignore")
+def _evaluate_on_host(distribution: Univariate, method: str, arguments: tuple) -> Any:
+    given = {name: a for name, a in vars(distribution).items() if a is not None}
+    arrays = [a for a in (*given.values(), *arguments) if type(a) is not float]
+    if not is_small(*arrays):
         raise OutOfReach
-    distribution = unchecked(family, **parameters)
-    valid = functools.reduce(operator.and_, distribution._validity())
-    with np.errstate(all="ignore"):
-        result = getattr(distribution, method)(*arguments)
-        result = jax.tree.map(lambda a: np.where(valid, a, np.nan).astype(dtype), result)
-    return to_device(result)
+    dtype = jax.dtypes.canonicalize_dtype(common_type(*arrays))
+    given = {name: np.asarray(a, float) for name, a in given.items()}
+    points = [np.asarray(a, float) for a in arguments]
+    if np.broadcast(*given.values(), *points).size > SMALL:
+        raise OutOfReach
+    law = unchecked(type(distribution), **given)
+    valid, result = functools.reduce(operator.and_, law._validity()), getattr(law, method)(*points)
+    return to_device(jax.tree.map(lambda a: np.where(valid, a, np.nan).astype(dtype), result))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxreg._arithmetic.reductions import largest, matmul, total
+from jaxreg._arithmetic.reductions import matmul
 from jaxreg._arithmetic.triangular import norm, root_or_zero
 from jaxreg._inference.own_rows import Own, on_own_rows
 from jaxreg._inference.projection import coordinates, map_rows
@@ -25,8 +25,8 @@ from jaxreg._inputs.labels import numbered
 from jaxreg._inputs.options import as_count
 from jaxreg._jax.elementwise import anywhere
 from jaxreg._jax.records import is_traced
-from jaxreg._least_squares import accuracy
-from jaxreg._least_squares.factor import Factor, identity_like
+from jaxreg._least_squares.factor import Factor
+from jaxreg._least_squares.gram import checked_root
 from jaxreg._least_squares.status import Status, first_fault
 from jaxreg._model.batch import nan_unless
 from jaxreg._model.diagnosis import FitError, raise_unless_ok
@@ -168,11 +168,7 @@ def _moving_totals(U: Array, counts: Array, lags: int) -> Array:
 @jax.custom_jvp
 def _root_of_products(U: Float[Array, "r k"]) -> Float[Array, "k k"]:
     """`R` with `R'R = U'U`: Cholesky's where an error bound allows, or else Householder's."""
-    products = matmul(U.T, U)
-    lower = lax.linalg.cholesky(products, symmetrize_input=False)
-    inverse = lax.linalg.triangular_solve(lower, identity_like(lower), left_side=True, lower=True)
-    loss = largest(total(inverse**2 * jnp.diagonal(products)[None]))
-    holds = accuracy.design_holds(loss, accuracy.sum_error(len(U), U.dtype))
+    lower, _, holds = checked_root(matmul(U.T, U), len(U))
 
     def by_reflections() -> Array:
         return jnp.linalg.qr(jnp.pad(U, ((0, U.shape[1]), (0, 0))), mode="r")

@@ -43,14 +43,14 @@ def on_host_if_small(*arrays: Any) -> tuple[Any, ...]:
     return tuple(map(np.asarray, arrays)) if is_small(*arrays) else arrays
 
 
-def to_device(tree: T) -> T:
+def to_device(tree: T, shapes_recur: bool = False) -> T:
     """In the types that they have, and concrete even inside a transformation.
 
     A compiled identity is five times quicker than `device_put`, but is compiled for each shape.
     """
-    is_tiny = all(leaf.size <= TINY for leaf in jax.tree.leaves(tree))
+    shapes_recur = shapes_recur or all(leaf.size <= TINY for leaf in jax.tree.leaves(tree))
     with jax.core.eval_context(), jax.enable_x64(True):
-        return _same(tree) if is_tiny else jax.device_put(tree)
+        return _same(tree) if shapes_recur else jax.device_put(tree)
 
 
 def staged(values: np.ndarray, dtype: np.dtype, origin: np.ndarray | None = None) -> np.ndarray:

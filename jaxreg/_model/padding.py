@@ -114,7 +114,7 @@ class Trimmed:
         if "_indices" not in state or name not in vars(state["_indices"]):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         found = jax.tree.map(state["_padded"].leaf, getattr(state["_indices"], name))
-        return state.setdefault(name, to_device(found))
+        return state.setdefault(name, to_device(found, shapes_recur=True))
 
     def _nearest(self, name: str) -> Any:
         """A field that is one array, from the host if it is there."""

@@ -27,6 +27,7 @@ from jaxreg._jax.records import record, replace, shared, unchecked, zero_unless
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.derivatives import can_enter
 from jaxreg._least_squares.factor import Factor, identity_like
+from jaxreg._least_squares.gram import checked_root, inverted
 from jaxreg._least_squares.problem import Rows
 from jaxreg._least_squares.status import Status, first_fault
 from jaxreg._least_squares.sums import Columns, Sums, reciprocal, unit_for
@@ -385,18 +386,11 @@ def inverse_root(M: Array, weights: Array, diagonal: Array) -> tuple[Array, Arra
     gram = matmul(Z, Z.T) + jnp.diag(diagonal)
     identity = identity_like(gram)
 
-    def inverted(lower: Array) -> Array:
-        # Row by row, which keeps `L⁻¹ L` near the identity. By columns, only `L L⁻¹` would be.
-        return lax.linalg.triangular_solve(lower, identity, left_side=False, lower=True)
-
     def by_reflections() -> Array:
         R = jnp.linalg.qr(jnp.concatenate([Z.T, jnp.diag(jnp.sqrt(diagonal))]), mode="r")
         return jnp.where(holds, quick, inverted(R.T * jnp.sign(jnp.diagonal(R))[None]))
 
-    quick = inverted(lax.linalg.cholesky(gram, symmetrize_input=False))
-    loss = largest(total(quick**2 * jnp.diagonal(gram)[None]))
-    holds = accuracy.design_holds(loss, accuracy.sum_error(len(weights), M.dtype))
-    holds &= accuracy.in_range(jnp.diagonal(gram)).all()
+    _, quick, holds = checked_root(gram, len(weights))
     found = lax.cond(anywhere(~holds), by_reflections, lambda: quick)
     scaled = jnp.abs(found) * jnp.sqrt(jnp.diagonal(gram))[None]
     is_regular = largest(scaled.ravel()) < 1 / jnp.finfo(M.dtype).eps

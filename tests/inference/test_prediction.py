@@ -57,6 +57,16 @@ def test_the_joint_density_of_many_rows_needs_no_square_matrix():
         _ = joint.scale_matrix
 
 
+@pytest.mark.parametrize("offset", [0, 1e5])
+def test_the_joint_density_and_its_slope_hold_near_the_data_and_far_from_them(offset):
+    X_new, y_new = regression(seed=1)
+    post, both = jaxreg.fit(X, y), exact_fit(np.r_[X, X_new + offset], np.r_[y, y_new])
+    value, slope = jax.value_and_grad(jaxreg.predict_joint(post, X_new + offset).log_prob)(y_new)
+    assert_allclose(value, both.log_marginal - exact_fit(X, y).log_marginal, rtol=1e-9)
+    residuals = y_new - design(X_new + offset) @ both.coef
+    assert_allclose(slope, -residuals / both.s**2, atol=1e-8)
+
+
 def test_the_straight_line_formulas_hold_far_from_the_origin():
     x = np.arange(30.0)
     post, at, sxx = jaxreg.fit(x + 1e12, y), np.array([3.0, 40]), 30 * x.var()

@@ -260,15 +260,16 @@ def test_a_wide_member_that_overflows_leaves_the_gradient_alone(float32):
     def gradient(scale, precisions, weights):
         return jax.vmap(evidence, (None, 0, 0))(scale, precisions, weights)[0]
 
-    # Neither changes when the weights and the precisions are scaled alike.
+    beside_a_sound_one = gradient(1.0, np.ones(2), np.ones(2))
+    assert np.isfinite(beside_a_sound_one)
     for precision, weight in [
         (1.0, 1e38),
         (1e-2, 1e12),
         *((10.0**-power, 1.0) for power in range(8, 38)),
     ]:
-        assert_allclose(
-            gradient(1.0, np.array([1, precision]), np.array([1, weight])), 0, atol=1e-4
-        )
+        assert gradient(1.0, np.array([1, precision]), np.array([1, weight])) == beside_a_sound_one
+    with jax.enable_x64(True):  # neither changes when the weights and precisions are scaled alike
+        assert_allclose(gradient(1.0, np.ones(2), np.ones(2)), 0, atol=1e-11)
 
 
 @pytest.mark.slow
