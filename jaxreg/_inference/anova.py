@@ -76,7 +76,7 @@ class Anova(Tabular):
 
         df = column(self.df, self.residual_df)
         sum_sq = column(self.sum_sq, self.residual_sum_sq, self.total_sum_sq)
-        columns = {"df": df, "sum_sq": sum_sq, "mean_sq": sum_sq / df}
+        columns = {"df": df, "sum_sq": sum_sq, "mean_sq": sum_sq / np.where(df > 0, df, np.nan)}
         columns |= {
             "F": column(self.statistic),
             "p": np.exp(column(self.log_p_value).astype(float)),

@@ -238,8 +238,9 @@ def _linear(
             [constant * jnp.sqrt(fit.level_variance), matmul(moved, fit.inverse.T)]
         )
         is_near = total(abs(moved) * post.se[None, 1:]) < total(abs(L.high) * post.se[None])
+        cancels_less = total(abs(terms)) <= 2 * total(abs(L.high * post.coef[None]))
         loc, factor = (
-            jnp.where(is_near, total(terms), loc),
+            jnp.where(is_near & cancels_less, total(terms), loc),
             jnp.where(is_near[:, None], near, factor),
         )
     is_blurred = None

@@ -172,7 +172,7 @@ def _rowwise(post: Posterior, rows: NewRows) -> tuple[Array, Array, Array, Array
         valid &= rows.weights > 0
     if rows.digits is None:
         return loc, of_mean, own, valid, None
-    is_blurred = valid & _is_blurred(post, X, rows.digits, factor.centre, loc, of_mean, own)
+    is_blurred = valid & _is_blurred(post, X, rows.digits, factor.centre, loc, offset, of_mean, own)
     return loc, of_mean, own, valid & ~is_blurred, is_blurred.any()
 
 
@@ -182,6 +182,7 @@ def _is_blurred(
     digits: Digits,
     centre: Double,
     loc: Array,
+    offset: Array,
     of_mean: Array,
     own: Array,
 ) -> Bool[Array, " r"]:
@@ -194,6 +195,7 @@ def _is_blurred(
     steps = (digits.eps / 4 * centre.high * slopes) ** 2
     of_rows = total(jnp.where(inexact(X, sums.x.ties[None]), steps[None], 0))
     of_answer = (jnp.finfo(loc.dtype).eps / 4 * loc / s) ** 2
+    of_rows += (jnp.finfo(loc.dtype).eps * offset / s) ** 2  # which may cancel against the level
     allowed = STANDARD_ERRORS**2 * (of_mean + own)
     return (of_rows > allowed + 16 * of_answer) | (of_answer > STANDARD_ERRORS**2 * (of_mean + 1))
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._jax.devices import is_spread
 from jaxreg._jax.records import is_concrete
 
 T = TypeVar("T")
@@ -29,13 +29,18 @@ def _same(tree: T) -> T:
 
 
 def is_small(*arrays: Any) -> bool:
-    """Whether they are arrays of a few numbers each, which the host can read."""
+    """Whether they are arrays of a few numbers each, which are free to go by way of the host."""
     for array in arrays:
-        if type(array) is not np.ndarray and (not is_concrete([array]) or is_spread([array])):
+        if type(array) is not np.ndarray and (not is_concrete([array]) or is_placed([array])):
             return False
         if array.size > SMALL:
             return False
     return True
+
+
+def is_placed(arrays: Iterable[Any]) -> bool:
+    """Whether any is committed to devices, which results must then stay on. None may be traced."""
+    return any(isinstance(array, jax.Array) and array.committed for array in arrays)
 
 
 def on_host_if_small(*arrays: Any) -> tuple[Any, ...]:
@@ -50,7 +55,9 @@ def to_device(tree: T, shapes_recur: bool = False) -> T:
     """
     shapes_recur = shapes_recur or all(leaf.size <= TINY for leaf in jax.tree.leaves(tree))
     with jax.core.eval_context(), jax.enable_x64(True):
-        return _same(tree) if shapes_recur else jax.device_put(tree)
+        return (
+            _same(tree) if shapes_recur and not jax.config.jax_disable_jit else jax.device_put(tree)
+        )
 
 
 def staged(values: np.ndarray, dtype: np.dtype, origin: np.ndarray | None = None) -> np.ndarray:

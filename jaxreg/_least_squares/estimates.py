@@ -95,7 +95,10 @@ def completed(problem: Problem, solution: Solution) -> Solution:
 
 
 def _as_given(problem: Problem, sums: Sums, factor: Factor) -> tuple[Sums, Factor]:
-    """Note how the rows had been rounded and whether they were finite, and undo any shift."""
+    """Note how the rows had been rounded and whether they were finite, and undo any shift.
+
+    The methods have done that for the intercept, which needs the slopes before they are rounded.
+    """
     if problem.sums is not None:
         return problem.sums, factor
     weight, digits, found = sums.weight, problem.digits, (sums.x, sums.y)
@@ -129,13 +132,10 @@ def _as_given(problem: Problem, sums: Sums, factor: Factor) -> tuple[Sums, Facto
             columns, mean=columns.mean + origin, magnitude=columns.magnitude + of_mean, ties=ties
         ), scaled
 
-    (x, x_origin), (y, y_origin) = map(
-        moved, (x, y), (d.origin for d in digits), (c.ties for c in found)
-    )
+    (x, x_origin), (y, _) = map(moved, (x, y), (d.origin for d in digits), (c.ties for c in found))
     return replace(sums, x=x, y=y).only(problem.columns), replace(
         factor,
         origin=factor.origin - total(factor.inverse * x_origin[None], 1),
-        intercept=factor.intercept + (y_origin[0] - total(factor.slopes * x_origin, 0)),
     )
 
 

@@ -111,7 +111,16 @@ def regress(sums: Sums, inverse: Array, columns: Array, intercept: bool) -> Fact
     )
 
 
-def exact_factor(sums: Sums, intercept: bool, keeps: Callable[..., Any]) -> Factor:
+def unshifted(constant: Words, slopes: Words, origins: tuple[Words, Words] | None) -> Array:
+    """The intercept, from that of a fit to `x` and `y` less their `origins`."""
+    if origins is None:
+        return high(constant)
+    return high(constant + (origins[1][0] - total(slopes * origins[0], 0)))
+
+
+def exact_factor(
+    sums: Sums, intercept: bool, keeps: Callable[..., Any], origins: tuple[Double, Double] | None
+) -> Factor:
     """In double words, with the columns that pass `keeps` (see `eliminate`)."""
     xx, xy, yy = sums.for_model(intercept)
     x, y = zero_unless(intercept, (sums.x.scaled_mean(), sums.y.scaled_mean()))
@@ -129,7 +138,7 @@ def exact_factor(sums: Sums, intercept: bool, keeps: Callable[..., Any]) -> Fact
         columns,
         -_times(lower, x).high * scale,
         slopes.high,
-        (y[0] - total(slopes * x, 0)).high,
+        unshifted(y[0] - total(slopes * x, 0), slopes, origins),
         remainders.high * scale,
         (yy[0] - total(remainders * steps, 0)).high,
     )

@@ -11,6 +11,8 @@ From sums there are no rows to go back to, so only the first and the third apply
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +27,7 @@ from jaxreg._jax.chunks import Chunk
 from jaxreg._jax.records import replace, zero_unless
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.centring import about_means, assembled, from_products
-from jaxreg._least_squares.factor import Factor, exact_factor, plain_factor, regress
+from jaxreg._least_squares.factor import Factor, exact_factor, plain_factor, regress, unshifted
 from jaxreg._least_squares.problem import Method, Problem
 from jaxreg._least_squares.products import (
     column_units,
@@ -92,6 +94,9 @@ def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning
         sums = replace(
             sums, rss_error=rss_error, suits_intercept=jnp.full_like(is_sound, intercept)
         )
+    if origins := _origins(problem, sums):
+        rough = origins[0].high, origins[1].high  # the bound allows for a rounding of each slope
+        factor = replace(factor, intercept=unshifted(factor.intercept, factor.slopes, rough))
     state = State(sums, factor, jnp.full(holds.shape, Method.ONE_PASS, jnp.int8), holds)
     if window and not problem.only and window.work > tuning.small_work:
         state = _refined(problem, window, state, ~holds & is_sound & in_range, loss, tuning)
@@ -102,7 +107,7 @@ def in_double_words(problem: Problem, window: Window | None, tuning: Tuning) -> 
     intercept = problem.intercept
     sums = _exact_sums(problem, window, tuning) if window else problem.given_sums
     keeps = accuracy.column_test(sums, intercept, problem.independent and problem.is_coarse)
-    factor = exact_factor(sums, intercept, keeps)
+    factor = exact_factor(sums, intercept, keeps, _origins(problem, sums))
     if window and window.shape[1] > 2:
         # A fit can be so close that even these sums leave `rss` short of digits.
         rss, size = factor.rss, factor.cancelled(*accuracy.model_squares(sums, intercept))
@@ -118,6 +123,17 @@ def in_double_words(problem: Problem, window: Window | None, tuning: Tuning) -> 
     is_kept = factor.columns if problem.columns is None else factor.columns == problem.columns
     is_dependent = None if problem.independent else ~every(is_kept)
     return State(sums, factor, method, jnp.ones(method.shape, bool), is_dependent)
+
+
+def _origins(problem: Problem, sums: Sums) -> tuple[Double, Double] | None:
+    """What was taken from `x` and `y` before they were rounded, in the sums' units."""
+    if problem.rows is None or not problem.is_coarse:
+        return None
+    x, y = (
+        digits.origin.map(functools.partial(operator.mul, reciprocal(columns.unit)))
+        for digits, columns in zip(problem.digits, (sums.x, sums.y), strict=True)
+    )
+    return x, y
 
 
 def _plain_sums(problem: Problem, window: Window, tuning: Tuning) -> tuple[Sums, Array, Array]:
@@ -167,6 +183,7 @@ def _regress_residuals(
     """Their fit, with the whole intercept; their sums; and the mean of `y` that they imply."""
     intercept = problem.intercept
     x, y, weight, per_x = sums.x, sums.y, sums.weight, reciprocal(sums.x.unit)
+    origins = _origins(problem, sums)
     fitted_mean = total(x.scaled_mean() * factor.slopes, 0)[None]
     constant = zero_unless(intercept, y.scaled_mean() - fitted_mean)
     line = reciprocal(y.unit), constant, factor.slopes * per_x, problem.columns
@@ -177,7 +194,8 @@ def _regress_residuals(
     y = Columns.of(Double.of(mean), jnp.ones_like(y.unit), yy, weight)
     sums = replace(sums, y=y, xy=Double.of(xy), yy=Double.of(yy))
     step = regress(sums, factor.inverse, factor.columns, intercept)
-    step = replace(step, intercept=(constant[0] + step.intercept).high)
+    slopes = exact_sum(factor.slopes, step.slopes)
+    step = replace(step, intercept=unshifted(constant[0] + step.intercept, slopes, origins))
     return step, sums, y.mean + (constant + fitted_mean)
 
 

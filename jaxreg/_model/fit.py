@@ -132,7 +132,8 @@ def _fit_with_columns_padded(
     packed = on_rows(run, data, padding)
     if is_traced(packed):  # constants, inside a transformation
         return fit_data(data, REFERENCE, intercept, columns)
-    padded = Padded(Packed(np.asarray(packed.numbers), packed.layout), padding, intercept)
+    on_host = Packed(np.asarray(packed.numbers), packed.layout)
+    padded = Padded(on_host, padding, intercept, jax.config.jax_default_device)
     at = packed.layout.indices
     fixed = {"_rows": None, "_dtype": at.moments._dtype, "_names": None, "_responses": None}
     return Posterior._standing_for(

@@ -20,7 +20,7 @@ from jaxreg._inputs.data import Data
 from jaxreg._inputs.digits import Digits
 from jaxreg._jax.devices import is_spread
 from jaxreg._jax.records import is_concrete, is_traced, unchecked
-from jaxreg._jax.transfers import Packed, aligned, to_device
+from jaxreg._jax.transfers import Packed, aligned, is_placed, to_device
 from jaxreg._least_squares import tuning
 
 T = TypeVar("T")
@@ -92,6 +92,7 @@ class Padded(NamedTuple):
     packed: Packed
     padding: Padding
     intercept: bool
+    device: Any  # the default one, when it was made
 
     def leaf(self, index: int) -> np.ndarray:
         return self.padding.trimmed(self.packed.leaf(index), self.intercept)
@@ -114,7 +115,13 @@ class Trimmed:
         if "_indices" not in state or name not in vars(state["_indices"]):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         found = jax.tree.map(state["_padded"].leaf, getattr(state["_indices"], name))
-        return state.setdefault(name, to_device(found, shapes_recur=True))
+        with jax.default_device(state["_padded"].device):
+            found = to_device(found, shapes_recur=True)
+        # Under a mesh it is placed on that, which would not suit a later reader.
+        return found if is_placed(jax.tree.leaves(found)) else state.setdefault(name, found)
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *vars(vars(self).get("_indices", self))})
 
     def _nearest(self, name: str) -> Any:
         """A field that is one array, from the host if it is there."""
@@ -146,9 +153,9 @@ def sharing(
 
     def call(post: Any, *arguments: Any) -> T:
         padded, n = post._padded, len(arguments[0][0]) if pad else 0
-        is_plain = padded or (is_concrete(post) and not post._batch and not is_spread([post.s]))
+        is_plain = padded or (is_concrete(post) and not post._batch and not is_placed([post.s]))
         is_plain = (
-            is_plain and not is_traced(arguments) and not is_spread(jax.tree.leaves(arguments))
+            is_plain and not is_traced(arguments) and not is_placed(jax.tree.leaves(arguments))
         )
         padding = Padding.coarse(n, post._p, 1, bool(padded)) if is_plain else None
         if padding is None:

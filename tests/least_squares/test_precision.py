@@ -1,6 +1,7 @@
 """The precision contract, on both sides of every switch between kernels."""
 
 import collections
+import contextlib
 
 import jax
 import numpy as np
@@ -202,3 +203,19 @@ def test_a_column_of_ones_beside_offset_ones_is_right_in_every_member(dtype, off
     assert posts.ok.all()
     tolerance = 1e-3 if dtype == np.float32 else 1e-12
     np.testing.assert_allclose(posts.se[:, 1:] / posts.s[:, None], wanted, tolerance)
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize(("n", "noise"), [(100, 1e-4), slow(5000, 1e-4), slow(100, 1e-2)])
+def test_a_small_intercept_far_from_the_rows_is_not_lost_in_the_slopes_rounding(n, noise):
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(5000, 10, n)
+        y = 1.1 * x + rng.normal(0, noise, n)
+        slope, level = np.polyfit(x - 5000, y, 1)
+        post, near_zero = jaxreg.fit(x, y), level - 4999 * slope
+        limit = 0.05 * post.se[0]
+        assert abs(post.coef[0] - (level - 5000 * slope)) < limit
+        assert abs(jaxreg.contrast(post, [1, 1]).loc[0] - near_zero) < limit
+        with contextlib.suppress(ValueError):  # it may refuse, but not be wrong
+            assert abs(jaxreg.predict_mean(post, [1]).loc[0] - near_zero) < limit

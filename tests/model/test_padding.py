@@ -129,3 +129,21 @@ def test_a_prediction_keeps_its_own_rows():
     before = np.array(law.sample(key))
     new[:] = 0
     np.testing.assert_array_equal(law.sample(key), before)
+
+
+def test_fields_are_jax_arrays_wherever_they_are_first_read():
+    post = jaxreg.fit(*regression())
+    assert {"coef", "se", "log_marginal"} <= set(dir(post))
+    with jax.disable_jit():
+        assert isinstance(post.coef, jax.Array)
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
+        assert post.se.shape == (4,)
+    assert not post.se.committed
+
+
+def test_answers_stay_on_the_device_that_a_fit_was_put_on():
+    X, y = regression()
+    post = jax.device_put(jaxreg.fit(X, y), jax.devices()[-1])
+    for answer in (post.t, post.p_values, jaxreg.predict(post, X).loc):
+        assert answer.committed
+        assert answer.devices() == {jax.devices()[-1]}
