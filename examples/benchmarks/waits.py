@@ -16,7 +16,7 @@ MODELS = {
     "the first model": ("y ~ a + b", 150),
     "other terms and rows": ("y ~ a * g + c", 230),
     "other rows only": ("y ~ a * g + c", 97),
-    "the first with over 512 rows": ("y ~ a + g", 900),
+    "the first with over 1,024 rows": ("y ~ a + g", 3000),
 }
 
 

@@ -28,10 +28,10 @@ GPU = Tuning(2**25, 2**23, 10, sums_share_a_loop=False, looped_predictors=16, lo
 
 # A plain call on at most this many numbers is padded, so that other lengths share its program.
 PADDED_VALUES = 2**21
-# Up to this many after padding, rows go to a power of two, and columns to one of these. With the
-# intercept and the response, each fills whole vector registers.
+# Up to this many after padding, rows and columns go to one of these few sizes. With the intercept
+# and the response, each width fills whole vector registers.
 COARSELY_PADDED_VALUES = 2**19
-LEAST_PADDED_ROWS, PADDED_COLUMNS = 512, (14, 30, 62)
+PADDED_ROWS, PADDED_COLUMNS = (1024, 4096, 16384, 32768), (14, 30, 62)
 
 # How many numbers the products of one step should hold, for groups and for windows. Both wait
 # on memory, so on a CPU they take less than a chunk.

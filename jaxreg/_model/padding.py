@@ -37,9 +37,9 @@ class Padding(NamedTuple):
     @staticmethod
     def coarse(n: int, p: int, m: int, with_columns: bool) -> Padding | None:
         """For `m` responses, if the data are so few that their size hardly counts."""
-        rows = max(_power_of_two(n), tuning.LEAST_PADDED_ROWS)
+        rows = next((size for size in tuning.PADDED_ROWS if size >= n), None)
         columns = next((size for size in tuning.PADDED_COLUMNS if size >= p), None)
-        if columns is None or rows * (columns + m) > tuning.COARSELY_PADDED_VALUES:
+        if not rows or not columns or rows * (columns + m) > tuning.COARSELY_PADDED_VALUES:
             return None
         return Padding(n, p, rows, columns if with_columns else p)
 
@@ -49,7 +49,7 @@ class Padding(NamedTuple):
         (n, p), m = data.X.shape, math.prod(data.y.shape[1:])
         if n * (p + m) > tuning.PADDED_VALUES or is_traced((data, others)) or is_spread(data):
             return None
-        step = max(32, _power_of_two(n) // (1 if n <= 1024 else 8))
+        step = max(32, 2 ** max(n - 1, 1).bit_length() // (1 if n <= 1024 else 8))
         fine = Padding(n, p, max(1, -(-n // step)) * step, p)
         return Padding.coarse(n, p, m, with_columns) or fine
 
@@ -82,10 +82,6 @@ class Padding(NamedTuple):
         return array[(*[slice(sizes.get(size)) for size in array.shape], ...)]
 
 
-def _power_of_two(n: int) -> int:
-    return 2 ** max(n - 1, 1).bit_length()
-
-
 class Padded(NamedTuple):
     """A fit with padded columns, on the host."""
 
@@ -108,17 +104,20 @@ class Trimmed:
 
     @classmethod
     def _standing_for(cls: type[T], padded: Padded, indices: T, **known: Any) -> T:
-        return unchecked(cls, _padded=padded, _indices=indices, **known)
+        return unchecked(cls, _padded=padded, _indices=indices, _read={}, **known)
 
     def _field(self, name: str) -> Any:
         state = vars(self)
         if "_indices" not in state or name not in vars(state["_indices"]):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        found = jax.tree.map(state["_padded"].leaf, getattr(state["_indices"], name))
-        with jax.default_device(state["_padded"].device):
+        padded, read = state["_padded"], state["_read"]  # which relabelled copies share
+        if name in read:
+            return read[name]
+        with jax.default_device(padded.device):
+            found = jax.tree.map(padded.leaf, getattr(state["_indices"], name))
             found = to_device(found, shapes_recur=True)
         # Under a mesh it is placed on that, which would not suit a later reader.
-        return found if is_placed(jax.tree.leaves(found)) else state.setdefault(name, found)
+        return found if is_placed(jax.tree.leaves(found)) else read.setdefault(name, found)
 
     def __dir__(self) -> list[str]:
         return list({*super().__dir__(), *vars(vars(self).get("_indices", self))})

@@ -29,7 +29,7 @@ def answers(X, y, weights, intercept):
 
 @pytest.mark.parametrize(
     ("n", "p", "intercept"),
-    [(30, 3, True), slow(15, 1, False), slow(512, 14, True), slow(62, 15, True)],
+    [(30, 3, True), slow(15, 1, False), slow(1024, 14, True), slow(62, 15, True)],
 )
 def test_a_plain_call_gives_what_a_compiled_one_does(n, p, intercept):
     X, y = regression(n=n, p=p)
@@ -59,7 +59,7 @@ def test_a_later_model_compiles_no_arithmetic():
     analyse(150, 2)
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
-        analyse(411, 9)
+        analyse(911, 9)
         jax.jit(lambda x: x + 1)(np.ones(3))  # which shows that the listener works
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
@@ -108,7 +108,7 @@ def test_padding_is_not_mistaken_for_tied_rows(n):
     x = np.random.default_rng(n).normal(size=n)
     X = np.column_stack([x, np.arange(n) % 2 + 0.1, np.arange(n)]).astype(np.float32)
     distinct, tied, whole = jaxreg.fit(X, np.sin(x)).moments._sums.x.ties
-    assert distinct < 3 / min(n, 44) ** 2
+    assert distinct < 3 / min(n, 64) ** 2
     assert 0.4 < tied < 0.6
     assert whole == 0
 
