@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxreg._inputs.arrays import as_parameters, known, require, same_rank
-from jaxreg._jax.records import is_traced, unchecked
-from jaxreg._jax.transfers import SMALL, is_small, to_device
+from jaxreg._jax.records import is_traced, replace, unchecked
+from jaxreg._jax.transfers import SMALL, TINY, is_small, to_device
 from jaxreg._special.host_tails import OutOfReach
 
 
@@ -216,11 +216,29 @@ def _evaluate_on_host(distribution: Univariate, method: str, arguments: tuple) -
     dtype = jax.dtypes.canonicalize_dtype(common_type(*arrays))
     given = {name: np.asarray(a, float) for name, a in given.items()}
     points = [np.asarray(a, float) for a in arguments]
-    if np.broadcast(*given.values(), *points).size > SMALL:
+    whole, law = np.broadcast(*given.values(), *points), replace(distribution, **given)
+    if whole.size > SMALL:
         raise OutOfReach
-    law = unchecked(type(distribution), **given)
-    valid, result = functools.reduce(operator.and_, law._validity()), getattr(law, method)(*points)
+    try:
+        result = getattr(law, method)(*points)
+    except OutOfReach:
+        if whole.size > TINY:
+            raise
+        result = _evaluate_padded(law, method, points, whole.shape, dtype)
+    valid = functools.reduce(operator.and_, law._validity())
     return to_device(jax.tree.map(lambda a: np.where(valid, a, np.nan).astype(dtype), result))
+
+
+def _evaluate_padded(
+    law: Univariate, method: str, points: list, shape: tuple[int, ...], dtype: np.dtype
+) -> Any:
+    """By the compiled kernel, in one program for all small shapes."""
+    law, points = jax.tree.map(
+        lambda a: np.resize(np.broadcast_to(a, shape), TINY).astype(dtype), (law, points)
+    )
+    with jax.core.eval_context():
+        result = _evaluate(law, method, *points)
+    return jax.tree.map(lambda a: np.resize(np.asarray(a), shape), result)
 
 
 @functools.partial(jax.jit, static_argnums=1)

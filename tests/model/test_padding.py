@@ -56,9 +56,10 @@ def test_a_later_model_compiles_no_arithmetic():
         compiled.append(fun_name) if event.endswith("backend_compile_duration") else None
 
     compiled = []
-    analyse(150, 2)
+    analyse(1000, 12)  # like 911 × 9, it has p-values that are too small for SciPy
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
+        analyse(150, 2)
         analyse(911, 9)
         jax.jit(lambda x: x + 1)(np.ones(3))  # which shows that the listener works
     finally:
