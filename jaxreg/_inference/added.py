@@ -26,10 +26,10 @@ from jaxreg._jax.elementwise import anywhere
 from jaxreg._jax.records import is_traced, record, replace, show, static
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.problem import Rows, Solution
+from jaxreg._least_squares.solve import solve
 from jaxreg._least_squares.status import Status
 from jaxreg._model.batch import compiled, each_member, nan_unless
 from jaxreg._model.marginals import Marginals
-from jaxreg._model.moments import reduce_rows
 from jaxreg._model.posterior import (
     Posterior,
     as_reference,
@@ -39,6 +39,7 @@ from jaxreg._model.posterior import (
     mask_of_columns,
     sums_of,
 )
+from jaxreg._model.reduction import posed, tally
 
 
 @record
@@ -100,11 +101,16 @@ def added(
 
 
 def _residuals(own: Own, _: None) -> tuple[Array, Array]:
-    """In double words until the end. The rounding of the slopes comes out with the columns."""
-    factor, counts = own.factor, own.weights != 0
-    X, y = jnp.where(counts[:, None], own.X, 0), jnp.where(counts, own.y, 0)
-    fitted = total((Double.of(X) - factor.centre[None]) * factor.slopes[None])
-    residuals = (Double.of(y) - factor.level[None] - fitted).value
+    """The rounding of the slopes does no harm, since it comes out with the columns."""
+    post, factor, counts = own.post, own.factor, own.weights != 0
+
+    def in_double_words() -> Array:
+        X, y = jnp.where(counts[:, None], own.X, 0), jnp.where(counts, own.y, 0)
+        fitted = total((Double.of(X) - factor.centre[None]) * factor.slopes[None])
+        return (Double.of(y) - factor.level[None] - fitted).value
+
+    holds = accuracy.residuals_hold(factor, sums_of(post), post.s, post.intercept)
+    residuals = lax.cond(anywhere(post.ok & ~holds), in_double_words, lambda: own.rows.residual)
     return nan_unless(own.valid, jnp.where(counts, residuals, 0)), own.weights
 
 
@@ -144,7 +150,8 @@ def _regressed(
 
     def of_one(z: Array, of_z: Any) -> Solution:
         rows = Rows(X, z, weights, of_X, jax.tree.map(lambda leaf: leaf[None], of_z), True)
-        return reduce_rows(rows, post.intercept, columns)[1]
+        problem = posed(rows, tally(rows)[0], post.intercept, columns, None)
+        return solve(replace(problem, is_candidate=True))
 
     found = jax.vmap(of_one, (1, 0))(data.y, of_z)
     # As a response, a constant is `IMPRECISE` in float32. As a column, the intercept spans it.

@@ -168,7 +168,10 @@ def _moving_totals(U: Array, counts: Array, lags: int) -> Array:
 @jax.custom_jvp
 def _root_of_products(U: Float[Array, "r k"]) -> Float[Array, "k k"]:
     """`R` with `R'R = U'U`: Cholesky's where an error bound allows, or else Householder's."""
-    lower, _, holds = checked_root(matmul(U.T, U), len(U))
+    products = matmul(U.T, U)
+    is_out = jnp.diagonal(products) == 0  # which would otherwise make them singular
+    lower, _, holds = checked_root(products + jnp.diag(is_out.astype(U.dtype)), len(U))
+    lower = jnp.where(is_out[None], 0, lower)
 
     def by_reflections() -> Array:
         return jnp.linalg.qr(jnp.pad(U, ((0, U.shape[1]), (0, 0))), mode="r")

@@ -29,6 +29,9 @@ from jaxreg._least_squares.sums import Columns, Sums, reciprocal
 BLOCK_ROWS = 256
 # Errors allowed: relative in s and se, and in a coefficient relative to itself or to its se.
 TOLERANCES = {np.dtype("float64"): (1e-12, 1e-12, 1e-12), np.dtype("float32"): (1e-3, 0.0, 1e-2)}
+# For an added column's coefficient, in its se. That bound is for residuals all of one sign, so it
+# is far from tight.
+ADDED_TOLERANCES = {np.dtype("float64"): 1e-10, np.dtype("float32"): 1e-2}
 # A remainder counts as nothing within this many roundings of the values themselves, or within the
 # noise of double-word sums, which is this many roundings of the centred values.
 ROUNDINGS = 4
@@ -109,6 +112,12 @@ def response_holds(factor: Factor, size: Array, loss: Array, error: float, count
         )
         within |= moved * weakest < of_itself**2
     return within & (error * size < of_spread * factor.rss)
+
+
+def candidate_holds(rss: Array, size: Array, error: Any, count: Array) -> Array:
+    """The same where only `rss` counts, and a last column that is orthogonal to the others."""
+    within = error**2 / 4 * size * count <= ADDED_TOLERANCES[rss.dtype] ** 2 * rss
+    return within & (error * size < TOLERANCES[rss.dtype][0] * rss)
 
 
 def evidence_holds(factor: Factor, rss_error: Array, count: Array, least: float) -> Array:
@@ -228,6 +237,17 @@ def residuals_add_up(share: Array, noise: Array) -> Array:
         jnp.abs(share - 1)
         < 100 * TOLERANCES[share.dtype][0] ** 1.5 + 4 * jnp.sqrt(noise) + 64 * noise + 1e-9
     )
+
+
+def residuals_hold(factor: Factor, sums: Sums, s: Array, intercept: bool) -> Bool[Array, ""]:
+    """Whether working precision finds them well enough to test a column against.
+
+    The `factor` is in the data's units. Each term of a fitted value is rounded twice.
+    """
+    of_x, of_y = model_squares(sums, intercept)
+    terms = total(jnp.sqrt(of_x) * jnp.abs(factor.slopes) * sums.x.unit)
+    size = terms + jnp.sqrt(of_y[0]) * sums.y.unit[0]
+    return 2 * jnp.finfo(s.dtype).eps * size <= ADDED_TOLERANCES[s.dtype] * s
 
 
 def rows_match(sums: Sums, X: Array, y: Array, weights: Array) -> Array:

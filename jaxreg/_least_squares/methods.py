@@ -77,10 +77,13 @@ def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning
         is_sound &= every(accuracy.sharp_columns(sums, factor, intercept))
 
     size = factor.cancelled(of_x, of_y)
-    holds = accuracy.response_holds(factor, size, loss, error, count) & in_range
     rss_error = typical * size
-    if dtype == jnp.float32:
-        holds &= accuracy.evidence_holds(factor, rss_error, count, 16 if window else 0)
+    if problem.is_candidate:
+        holds = accuracy.candidate_holds(factor.rss, size, error, count) & in_range
+    else:
+        holds = accuracy.response_holds(factor, size, loss, error, count) & in_range
+        if dtype == jnp.float32:
+            holds &= accuracy.evidence_holds(factor, rss_error, count, 16 if window else 0)
     # No method can do more for a NaN, or for a constant, and many responses often include one.
     holds |= jnp.isnan(sums.y.mean.high[0])
     if is_flat.shape != is_sound.shape:

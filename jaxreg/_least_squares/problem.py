@@ -56,6 +56,7 @@ class Problem:
     intercept: bool = static()
     independent: bool = static()  # whether to leave out the columns that would make it fail
     only: Method | None = static()  # a method to compile alone, with no other behind it
+    is_candidate: bool = static()  # whether the response is a column to be added to the design
 
     @property
     def p(self) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 from jaxreg._inputs.data import Labels
 from jaxreg._inputs.names import positions
 from jaxreg._jax.records import is_traced, roles, unchecked
-from jaxreg._model.padding import Trimmed
+from jaxreg._model.padding import Trimmed, Untrimmed
 
 T = TypeVar("T")
 
@@ -48,11 +48,18 @@ class Named(Trimmed):
 
 def compiled(function: Callable[..., T], static: tuple[int, ...] = ()) -> Callable[..., T]:
     """`jax.jit`, with the names taken off the arguments so that they cost no compilation."""
-    jitted = jax.jit(function, static_argnums=static)
+
+    @functools.partial(jax.jit, static_argnums=static)
+    @functools.wraps(function)
+    def jitted(*arguments: Any) -> T:
+        return function(*(a.record() if isinstance(a, Untrimmed) else a for a in arguments))
+
+    def bare(result: Named) -> Any:
+        return result._untrimmed(result._padded) if result._padded else result._labelled(Labels())
 
     @functools.wraps(function)
     def unnamed(*arguments: Any) -> T:
-        return jitted(*(a._labelled(Labels()) if isinstance(a, Named) else a for a in arguments))
+        return jitted(*(bare(a) if isinstance(a, Named) else a for a in arguments))
 
     return unnamed
 

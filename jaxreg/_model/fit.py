@@ -14,7 +14,7 @@ from jaxreg._inputs.data import Data, Given, as_given
 from jaxreg._inputs.frames import Names
 from jaxreg._inputs.names import by_label
 from jaxreg._inputs.options import as_flag
-from jaxreg._jax.records import is_traced
+from jaxreg._jax.records import is_traced, replace
 from jaxreg._jax.transfers import Packed
 from jaxreg._least_squares.problem import Method, Rows
 from jaxreg._least_squares.tuning import PADDED_COLUMNS, WIDE_PREDICTORS
@@ -134,16 +134,17 @@ def _fit_with_columns_padded(
         return fit_data(data, REFERENCE, intercept, columns)
     on_host = Packed(np.asarray(packed.numbers), packed.layout)
     padded = Padded(on_host, padding, intercept, jax.config.jax_default_device)
-    at = packed.layout.indices
+    at = packed.layout.indices if columns is not None else _with_all_columns(packed.layout.indices)
     fixed = {"_rows": None, "_dtype": at.moments._dtype, "_names": None, "_responses": None}
+    moments = Moments._standing_for(padded, at.moments, **fixed)
     return Posterior._standing_for(
-        padded,
-        at,
-        **({"_columns": None} if columns is None else {}),
-        moments=Moments._standing_for(padded, at.moments, **fixed),
-        prior=REFERENCE,
-        intercept=intercept,
+        padded, at, moments=moments, prior=REFERENCE, intercept=intercept
     )
+
+
+@functools.cache  # programs know it by its identity
+def _with_all_columns(indices: Posterior) -> Posterior:
+    return replace(indices, _columns=None)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 3))

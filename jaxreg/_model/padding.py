@@ -7,6 +7,7 @@ on the host. No other axis has one of those sizes, so an axis's length says how 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._inputs.data import Data
@@ -94,6 +96,28 @@ class Padded(NamedTuple):
         return self.padding.trimmed(self.packed.leaf(index), self.intercept)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Trimming:
+    """How a program makes a record from the array of a padded one."""
+
+    indices: Any
+    padding: Padding
+    intercept: bool
+
+
+class Untrimmed(NamedTuple):
+    """A record as one argument of a program, in place of an array for each of its leaves."""
+
+    packed: Packed
+    how: Trimming
+
+    def record(self) -> Any:
+        packed = Packed(jnp.asarray(self.packed.numbers), self.packed.layout)
+        padded = Padded(packed, self.how.padding, self.how.intercept, None)
+        return jax.tree.map(padded.leaf, self.how.indices)
+
+
 class Trimmed:
     """A record that may stand for a padded one, and then reads each field from it at first use.
 
@@ -101,6 +125,7 @@ class Trimmed:
     """
 
     _padded: Padded | None = None
+    _indices: Any  # a record like this one, of places in `_padded`
 
     @classmethod
     def _standing_for(cls: type[T], padded: Padded, indices: T, **known: Any) -> T:
@@ -113,11 +138,17 @@ class Trimmed:
         padded, read = state["_padded"], state["_read"]  # which relabelled copies share
         if name in read:
             return read[name]
+        if getattr(state["_indices"], name) is None:
+            return None
         with jax.default_device(padded.device):
             found = jax.tree.map(padded.leaf, getattr(state["_indices"], name))
             found = to_device(found, shapes_recur=True)
         # Under a mesh it is placed on that, which would not suit a later reader.
         return found if is_placed(jax.tree.leaves(found)) else read.setdefault(name, found)
+
+    def _untrimmed(self, padded: Padded) -> Untrimmed:
+        any_rows = padded.padding._replace(n=0, rows=0)
+        return Untrimmed(padded.packed, Trimming(self._indices, any_rows, padded.intercept))
 
     def __dir__(self) -> list[str]:
         return list({*super().__dir__(), *vars(vars(self).get("_indices", self))})

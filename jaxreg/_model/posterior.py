@@ -143,11 +143,11 @@ class Posterior(Named, Marginals):
 
     @property
     def _p(self) -> int:
-        return self.coef.shape[-1] - self.intercept
+        return n_coefficients(self) - self.intercept
 
     @property
     def _batch(self) -> tuple[int, ...]:
-        return np.shape(self.status)
+        return np.shape(self._nearest("status"))
 
     @property
     def _labels(self) -> Labels:
@@ -200,7 +200,7 @@ def n_predictors(post: Posterior) -> int:
 
 
 def n_coefficients(post: Posterior) -> int:
-    return post.coef.shape[-1]
+    return post._nearest("coef").shape[-1]
 
 
 def n_slopes_in(post: Posterior) -> Array | int:

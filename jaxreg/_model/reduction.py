@@ -78,7 +78,7 @@ def posed(
             "y_is_finite": sums.y_is_finite & is_whole,
         }
         sums = replace(sums.only(mask), **flags)
-    return Problem(rows, sums, None, count.value, mask, intercept, independent, only)
+    return Problem(rows, sums, None, count.value, mask, intercept, independent, only, False)
 
 
 @jax.tree_util.register_static
