@@ -11,19 +11,18 @@ From sums there are no rows to go back to, so only the first and the third apply
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxreg._arithmetic.double import Double, exact_sum
 from jaxreg._arithmetic.reductions import every, largest, some, total
-from jaxreg._jax.chunks import Chunk
 from jaxreg._jax.records import replace, zero_unless
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.centring import about_means, assembled, from_products
@@ -206,14 +205,15 @@ def _refined(
     problem: Problem, window: Window, state: State, is_open: Array, loss: Array, tuning: Tuning
 ) -> State:
     """Regress the residuals of each open fit and add the two fits, until that cancels nothing."""
-    intercept, (d, n, _, m), dtype = problem.intercept, window.shape, loss.dtype
+    intercept, n, dtype = problem.intercept, window.shape[1], loss.dtype
+
 
     def improved(state: State, turns: Array) -> tuple:
         sums, factor = state.sums, state.factor
         # Tied to the loop, or XLA would start on these even if it never turns.
-        given = np.int32(0), sums.x.mean, factor.inverse, sums.xx.high
-        zero, mean, inverse, xx = (lax.optimization_barrier((turns, part))[1] for part in given)
-        rows = window.within(designs=Chunk(zero, d), responses=Chunk(zero, m))
+        given = window.all_X, window.all_Y, sums.x.mean, factor.inverse, sums.xx.high
+        X, Y, mean, inverse, xx = (lax.optimization_barrier((turns, part))[1] for part in given)
+        rows = dataclasses.replace(window, all_X=X, all_Y=Y)
         sums, factor = replace(sums, x=replace(sums.x, mean=mean)), replace(factor, inverse=inverse)
         step, left, mean = _regress_residuals(problem, rows, sums, factor, tuning)
 
