@@ -75,13 +75,6 @@ def largest_magnitude(values: Array, axis: int) -> Array:
     return lax.max(*reduce_each([values, -values], lax.max, axis))
 
 
-def joined(first: Array, second: Array) -> Array:
-    """Along the first axis. A select fuses, where a concatenation copies."""
-    a, b, others = len(first), len(second), [(0, 0)] * (first.ndim - 1)
-    padded = jnp.pad(first, [(0, b), *others]), jnp.pad(second, [(a, 0), *others])
-    return lax.select(lax.broadcasted_iota(jnp.int32, padded[0].shape, 0) < a, *padded)
-
-
 def matmul(a: Array, b: Array | LowRank) -> Array:
     """A product at full precision. By default GPUs round float32 operands to 10 bits."""
     if isinstance(b, LowRank):

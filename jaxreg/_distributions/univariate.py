@@ -226,7 +226,8 @@ def _evaluate_on_host(distribution: Univariate, method: str, arguments: tuple) -
             raise
         result = _evaluate_padded(law, method, points, whole.shape, dtype)
     valid = functools.reduce(operator.and_, law._validity())
-    return to_device(jax.tree.map(lambda a: np.where(valid, a, np.nan).astype(dtype), result))
+    result = jax.tree.map(lambda a: np.where(valid, a, np.nan).astype(dtype), result)
+    return to_device(result, shapes_recur=whole.size <= TINY)
 
 
 def _evaluate_padded(

@@ -73,10 +73,11 @@ def delete(
             better = _from_other_rows(
                 factor, X, jnp.where(counts, root_weight, 0), e, at, error, noise
             )
-            return tuple(
-                old.at[at].set(jnp.where(take(dominance, at) > 0.9, new, take(old, at)))
-                for old, new in zip((slack, e, left), better, strict=True)
-            )
+            rows = jnp.stack([slack, e, left])
+            for i in range(len(at)):  # selects fuse, where each scatter is a kernel
+                is_there = (lax.iota(at.dtype, len(y)) == at[i]) & (dominance > 0.9)
+                rows = jnp.where(is_there[None], jnp.stack(better)[:, i, None], rows)
+            return tuple(rows)
 
         slack, e, left = lax.cond(anywhere(dominance > 0.9), mended, lambda: (slack, e, left))
 

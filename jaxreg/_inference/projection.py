@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -14,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.low_rank import LowRank
 from jaxreg._arithmetic.reductions import largest, matmul, total
-from jaxreg._jax.chunks import Chunk, map_chunks
+from jaxreg._jax.chunks import in_chunks_on_a_cpu
 from jaxreg._jax.derivatives import with_derivative_of
 from jaxreg._jax.devices import Spread
 from jaxreg._jax.records import zero_unless
@@ -33,21 +32,9 @@ class Position(NamedTuple):
 
 
 def map_rows(function: Callable[..., T], shared: Any, X: Array, *beside: Any) -> T:
-    """`function(shared, X, *beside)`, which treats each row by itself. A CPU takes it in chunks."""
+    """`function(shared, X, *beside)`, which treats each row by itself."""
     size = max(tuning.CPU.chunk // (2 * X.shape[1] + 1), 32)
-    if len(X) <= size or Spread((shared, X, beside)).devices > 1:
-        return function(shared, X, *beside)
-
-    def in_chunks(shared: Any, *rows: Any) -> T:
-        def of_chunk(chunk: Chunk) -> T:
-            return function(shared, *jax.tree.map(chunk.of, rows))
-
-        return map_chunks(of_chunk, len(X), size)
-
-    def by_platform(*arguments: Any) -> T:
-        return lax.platform_dependent(*arguments, cpu=in_chunks, default=function)
-
-    return with_derivative_of(function, by_platform)(shared, X, *beside)
+    return in_chunks_on_a_cpu(function, size, shared, X, *beside)
 
 
 def centred(centre: Double, X: Float[Array, "... r p"]) -> Float[Array, "... r p"]:

@@ -105,7 +105,7 @@ def _sandwich(own: Own, labels: Array | None, kind: str, size: int) -> tuple[Arr
     post, counts, power = own.post, own.weights != 0, _POWERS.get(kind, 0)
     n, df, s = post.moments.count, df_of(post), jnp.where(post.ok, post.s, 1)
     # Weighted, over `s` and over the slack to that power.
-    e = own.rows.standardized * own.rows.slack ** ((1 - power) / 2) * own.rows.root_weight
+    e = own.rows.standardized * jnp.sqrt(own.rows.slack) ** (1 - power) * own.rows.root_weight
     scores = functools.partial(
         map_rows, functools.partial(_scores, intercept=post.intercept), own.factor, own.X
     )

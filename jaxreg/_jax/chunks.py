@@ -6,13 +6,19 @@ because the allocator then takes fresh pages from the system on every call.
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxreg._jax.derivatives import with_derivative_of
+from jaxreg._jax.devices import Spread
 
 T = TypeVar("T")
 
@@ -72,3 +78,46 @@ def map_chunks(
     return lax.scan(lambda done, i: (next_chunk(i, done), None), start, lax.iota(jnp.int32, steps))[
         0
     ]
+
+
+def in_chunks_on_a_cpu(function: Callable[..., T], size: int, shared: Any, *arrays: Any) -> T:
+    """`function(shared, *arrays)`, which treats each entry of their first axis by itself."""
+    count = len(arrays[0])
+    if count <= size or Spread((shared, arrays)).devices > 1:
+        return function(shared, *arrays)
+
+    def in_chunks(shared: Any, *arrays: Any) -> T:
+        return map_chunks(lambda own: function(shared, *jax.tree.map(own.of, arrays)), count, size)
+
+    def by_platform(*arguments: Any) -> T:
+        return lax.platform_dependent(*arguments, cpu=in_chunks, default=function)
+
+    return with_derivative_of(function, by_platform)(shared, *arrays)
+
+
+def in_chunks_under_vmap(function: Callable[..., T], values: int) -> Callable[..., T]:
+    """The same function, but under `vmap` a CPU takes members with about so many `values` at a time.
+
+    It takes more beside large shared arguments, since each chunk repeats the work on those.
+    """
+    chunked = jax.custom_batching.custom_vmap(function)
+
+    @chunked.def_vmap
+    def rule(size: int, mapped: list[Any], *arguments: Any) -> tuple[T, Any]:
+        (leaves, structure), flags = jax.tree.flatten(arguments), jax.tree.leaves(mapped)
+
+        def of_member(shared: list[Any], own: tuple[Any, ...]) -> T:
+            parts = {False: iter(shared), True: iter(own)}
+            return function(*jax.tree.unflatten(structure, [next(parts[flag]) for flag in flags]))
+
+        def of_members(shared: list[Any], *own: Any) -> T:
+            return jax.vmap(of_member, (None, 0))(shared, own)
+
+        shared = list(compress(leaves, map(operator.not_, flags)))
+        own = list(compress(leaves, flags))
+        each = sum(math.prod(leaf.shape[1:]) for leaf in own)
+        members = max(values, 8 * sum(leaf.size for leaf in shared)) // max(each, 1)
+        found = in_chunks_on_a_cpu(of_members, max(members, 1), shared, *own)
+        return found, jax.tree.map(lambda _: True, found)
+
+    return with_derivative_of(function, chunked)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 T = TypeVar("T")
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -90,6 +91,17 @@ def zero_unless(condition: Any, tree: T) -> T:
     if condition is True:
         return tree
     return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.zeros_like(leaf)), tree)
+
+
+def joined(*arrays: jax.Array) -> jax.Array:
+    """Along the first axis. Selects fuse with what makes the parts, which a concatenation stores."""
+    if len(arrays) == 1:
+        return arrays[0]
+    first, second = joined(*arrays[: len(arrays) // 2]), joined(*arrays[len(arrays) // 2 :])
+    zero, others = np.zeros((), first.dtype), [(0, 0, 0)] * (first.ndim - 1)
+    start = lax.pad(first, zero, [(0, len(second), 0), *others])
+    end = lax.pad(second, zero, [(len(first), 0, 0), *others])
+    return lax.select(lax.broadcasted_iota(jnp.int32, end.shape, 0) < len(first), start, end)
 
 
 def is_traced(tree: Any) -> bool:

@@ -11,10 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._jax.records import is_concrete
+from jaxreg._jax.records import is_concrete, joined
 
 T = TypeVar("T")
 
@@ -51,9 +50,8 @@ def on_host_if_small(*arrays: Any) -> tuple[Any, ...]:
 def to_device(tree: T, shapes_recur: bool = False) -> T:
     """In the types that they have, and concrete even inside a transformation.
 
-    A compiled identity is five times quicker than `device_put`, but is compiled for each shape.
+    A compiled identity is four times quicker than `device_put`, but is compiled for each shape.
     """
-    shapes_recur = shapes_recur or all(leaf.size <= TINY for leaf in jax.tree.leaves(tree))
     with jax.core.eval_context(), jax.enable_x64(True):
         return (
             _same(tree) if shapes_recur and not jax.config.jax_disable_jit else jax.device_put(tree)
@@ -126,9 +124,9 @@ class Packed(NamedTuple):
     @staticmethod
     def of(tree: Any) -> Packed:
         leaves, structure = jax.tree.flatten(tree)
-        dtype = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
+        dtype = np.result_type(*(leaf.dtype for leaf in leaves if leaf.dtype.kind == "f"))
         return Packed(
-            jnp.concatenate([leaf.astype(dtype).ravel() for leaf in leaves]),
+            joined(*(leaf.astype(dtype).ravel() for leaf in leaves)),
             _layout(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)),
         )
 

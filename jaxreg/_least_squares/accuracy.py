@@ -17,11 +17,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.reductions import every, largest, total
+from jaxreg._jax.records import joined
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.sums import Columns, Sums, reciprocal
 
@@ -252,22 +254,17 @@ def residuals_hold(factor: Factor, sums: Sums, s: Array, intercept: bool) -> Boo
 
 def rows_match(sums: Sums, X: Array, y: Array, weights: Array) -> Array:
     """Whether rows, less the means and in the units of `sums`, have those means and products."""
-
-    def slack(c: Columns) -> Array:
-        """They may have been rounded from another origin than in the fit."""
-        spread, size = jnp.sqrt(c.square), jnp.sqrt(c.about_zero(sums.weight))
-        of_data = jnp.minimum(0.01 * spread, c.eps * size) + ROUNDINGS * c.eps * c.magnitude**0.5
-        return 1000 * jnp.finfo(y.dtype).eps * spread + of_data
+    c, weight = jax.tree.map(joined, sums.x, sums.y), sums.weight
+    spread, size = jnp.sqrt(c.square), jnp.sqrt(c.about_zero(weight))
+    # They may have been rounded from another origin than in the fit.
+    slack = jnp.minimum(0.01 * spread, c.eps * size) + ROUNDINGS * c.eps * jnp.sqrt(c.magnitude)
+    slack += 1000 * jnp.finfo(y.dtype).eps * spread
 
     X, y = jnp.where(weights[:, None] != 0, X, 0), jnp.where(weights != 0, y, 0)
-    of_x, of_y, root_weight = slack(sums.x), slack(sums.y), jnp.sqrt(sums.weight.high)
-    of_cross = of_x * (jnp.sqrt(sums.y.square) + of_y) + of_y * jnp.sqrt(sums.x.square)
-    misses = [
-        ((weights[:, None] * X).sum(0), of_x * root_weight),
-        ((weights * y).sum()[None], of_y * root_weight),
-        (((weights * y)[:, None] * X).sum(0) - sums.xy.high, of_cross),
-    ]
-    return jnp.concatenate([jnp.abs(miss) <= allowed for miss, allowed in misses]).all()
+    totals = joined((weights[:, None] * X).sum(0), (weights * y).sum()[None])
+    cross = ((weights * y)[:, None] * X).sum(0) - sums.xy.high
+    of_cross = slack[:-1] * (spread[-1] + slack[-1]) + slack[-1] * spread[:-1]
+    return every(jnp.abs(joined(totals, cross)) <= joined(slack * jnp.sqrt(weight.high), of_cross))
 
 
 def leverage_error(factor: Factor, sums: Sums, intercept: bool) -> Float[Array, ""]:

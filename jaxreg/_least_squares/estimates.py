@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxreg._arithmetic.double import Double
-from jaxreg._arithmetic.reductions import every, joined, total
+from jaxreg._arithmetic.reductions import every, total
 from jaxreg._arithmetic.triangular import root_or_zero
-from jaxreg._jax.records import replace
+from jaxreg._jax.records import joined, replace
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.factor import Factor
 from jaxreg._least_squares.methods import State

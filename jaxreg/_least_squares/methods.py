@@ -207,7 +207,6 @@ def _refined(
     """Regress the residuals of each open fit and add the two fits, until that cancels nothing."""
     intercept, n, dtype = problem.intercept, window.shape[1], loss.dtype
 
-
     def improved(state: State, turns: Array) -> tuple:
         sums, factor = state.sums, state.factor
         # Tied to the loop, or XLA would start on these even if it never turns.

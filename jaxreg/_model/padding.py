@@ -138,11 +138,8 @@ class Trimmed:
         padded, read = state["_padded"], state["_read"]  # which relabelled copies share
         if name in read:
             return read[name]
-        if getattr(state["_indices"], name) is None:
-            return None
         with jax.default_device(padded.device):
-            found = jax.tree.map(padded.leaf, getattr(state["_indices"], name))
-            found = to_device(found, shapes_recur=True)
+            found = to_device(jax.tree.map(padded.leaf, getattr(state["_indices"], name)))
         # Under a mesh it is placed on that, which would not suit a later reader.
         return found if is_placed(jax.tree.leaves(found)) else read.setdefault(name, found)
 
