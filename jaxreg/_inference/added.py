@@ -25,11 +25,10 @@ from jaxreg._inputs.names import matched
 from jaxreg._jax.chunks import in_chunks_under_vmap
 from jaxreg._jax.elementwise import anywhere
 from jaxreg._jax.records import is_traced, record, replace, show, static
-from jaxreg._least_squares import accuracy
+from jaxreg._least_squares import accuracy, tuning
 from jaxreg._least_squares.problem import Rows, Solution
 from jaxreg._least_squares.solve import solve
 from jaxreg._least_squares.status import Status
-from jaxreg._least_squares.tuning import CPU
 from jaxreg._model.batch import compiled, each_member, nan_unless
 from jaxreg._model.marginals import Marginals
 from jaxreg._model.posterior import (
@@ -123,7 +122,7 @@ def _added(
     data, batch = data._replace(y=data.y.reshape(len(data.X), -1)), post.status.shape
 
     def alone(one: Posterior, own: tuple[Array, Any]) -> tuple[Array, ...]:
-        return in_chunks_under_vmap(_one_response, CPU.chunk)(one, data, *own)
+        return in_chunks_under_vmap(_one_response, tuning.CPU.chunk)(one, data, *own)
 
     if is_shared and sums_of(post).weight.high.shape == (1,) and batch[0] > 2:
         coef, se, status = _many_responses(

@@ -17,9 +17,8 @@ from jaxreg._inputs.data import Data, as_given
 from jaxreg._jax.chunks import in_chunks_under_vmap
 from jaxreg._jax.devices import whatever_the_sharding
 from jaxreg._jax.records import is_traced
-from jaxreg._least_squares import accuracy
+from jaxreg._least_squares import accuracy, tuning
 from jaxreg._least_squares.factor import Factor
-from jaxreg._least_squares.tuning import CPU
 from jaxreg._model.batch import compiled, each_member
 from jaxreg._model.padding import Padding, sharing
 from jaxreg._model.posterior import (
@@ -108,7 +107,7 @@ def _over_batch(
         return result, [agrees | ~has_estimates(one) for agrees in agreements]
 
     def of_member(one: Posterior, own: Any = (data.y, w, y_digits)) -> tuple[Any, list[Array]]:
-        in_chunks = in_chunks_under_vmap(of_data, CPU.chunk)
+        in_chunks = in_chunks_under_vmap(of_data, tuning.CPU.chunk)
         return whatever_the_sharding(in_chunks, one, data.X, extra, *own)
 
     if data.y.ndim == 1:

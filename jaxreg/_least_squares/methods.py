@@ -100,7 +100,7 @@ def in_working_precision(problem: Problem, window: Window | None, tuning: Tuning
         rough = origins[0].high, origins[1].high  # the bound allows for a rounding of each slope
         factor = replace(factor, intercept=unshifted(factor.intercept, factor.slopes, rough))
     state = State(sums, factor, jnp.full(holds.shape, Method.ONE_PASS, jnp.int8), holds)
-    if window and not problem.only and window.work > tuning.small_work:
+    if window and problem.only != Method.ONE_PASS and window.work > tuning.small_work:
         state = _refined(problem, window, state, ~holds & is_sound & in_range, loss, tuning)
     return state._replace(is_settled=state.is_settled & is_sound, is_in_range=window is not None)
 

@@ -55,7 +55,7 @@ class Problem:
     columns: Bool[Array, " p"] | None = shared()  # those that are wanted, if not all
     intercept: bool = static()
     independent: bool = static()  # whether to leave out the columns that would make it fail
-    only: Method | None = static()  # a method to compile alone, with no other behind it
+    only: Method | None = static()  # a method to compile with no dearer one behind it
     is_candidate: bool = static()  # whether the response is a column to be added to the design
 
     @property

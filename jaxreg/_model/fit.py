@@ -91,7 +91,7 @@ def posterior(
     post = (
         run(None)[0]
         if moments._batch or is_traced((moments, prior, columns))
-        else one_by_one(run, True)
+        else one_by_one(run, (Method.ONE_PASS, Method.DOUBLE_WORDS))
     )
     post = post._labelled(moments._labels)
     raise_if_failed(post)
@@ -106,10 +106,10 @@ def fit_or_raise(given: Given, prior: Prior, intercept: bool, columns: Any = Non
     is_usual = (
         isinstance(prior, Reference) and data.y.ndim == 1 and not isinstance(columns, Independent)
     )
-    padding = Padding.of(data, prior, columns, with_columns=is_usual)
-    if padding is None:
+    padding = Padding.of(data, with_columns=is_usual)
+    if is_traced((prior, columns)):
         post = fit_data(data, prior, intercept, columns)
-    elif is_usual and padding.columns in PADDED_COLUMNS:
+    elif is_usual and padding and padding.columns in PADDED_COLUMNS:
         post = _fit_with_columns_padded(data, padding, intercept, columns)
     else:
         is_wide = _is_wide(data, prior)

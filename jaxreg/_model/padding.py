@@ -46,10 +46,10 @@ class Padding(NamedTuple):
         return Padding(n, p, rows, columns if with_columns else p)
 
     @staticmethod
-    def of(data: Data, *others: Any, with_columns: bool = False) -> Padding | None:
+    def of(data: Data, with_columns: bool = False) -> Padding | None:
         """For a fit, unless it is traced or its data are so many that a copy would count."""
         (n, p), m = data.X.shape, math.prod(data.y.shape[1:])
-        if n * (p + m) > tuning.PADDED_VALUES or is_traced((data, others)) or is_spread(data):
+        if n * (p + m) > tuning.PADDED_VALUES or is_traced(data) or is_spread(data):
             return None
         step = max(32, 2 ** max(n - 1, 1).bit_length() // (1 if n <= 1024 else 8))
         fine = Padding(n, p, max(1, -(-n // step)) * step, p)

@@ -22,6 +22,7 @@ from jaxreg._model.groups import in_groups
 from jaxreg._model.moments import Moments, merge, moments_of
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
+from jaxreg._model.reduction import on_rows
 
 
 def fit_blocks(
@@ -164,9 +165,8 @@ class _Buffer:
         self.weights[self.filled :] = 0
         is_full = self.filled == len(self.X) and not self.weighted
         rows = Data(self.X, self.y, None if is_full else self.weights, None)
-        piece = jax.block_until_ready(
-            moments_of(self.like._replace(rows=rows).rounded(self.shift))[0]
-        )
+        data = self.like._replace(rows=rows).rounded(self.shift)
+        piece = jax.block_until_ready(on_rows(moments_of, data, None))
         if not np.any(piece._sums.y_is_finite):
             self._raise(Status.NON_FINITE)
         if np.all(piece._sums.has_negative_weight):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,10 +15,10 @@ from jaxtyping import Array
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import long_total
 from jaxreg._inputs.data import Data
-from jaxreg._jax.devices import whatever_the_sharding
+from jaxreg._jax.devices import is_spread, whatever_the_sharding
 from jaxreg._jax.records import is_traced, replace
 from jaxreg._least_squares.problem import Method, Problem, Rows
-from jaxreg._least_squares.tuning import CPU
+from jaxreg._least_squares.tuning import CPU, PADDED_ROWS
 from jaxreg._model.batch import stored_once
 from jaxreg._model.padding import Padding, unchecked_values
 
@@ -96,24 +96,31 @@ def on_rows(
     run: Callable[[Data, Method | None], tuple[T, Any]], data: Data, padding: Padding | None
 ) -> T:
     """`run(data, only)`, which also says whether it is settled, with any padding."""
-    if padding is None:
+    if is_traced(data) or is_spread(data):
         return run(data, None)[0]
-    data = padding.data(data)
-    is_small = (data.X.size + data.y.size) * (padding.columns + 1) <= CPU.small_work
-    return one_by_one(functools.partial(run, data), is_small)
+    data = padding.data(data) if padding else data
+    (n, p), methods = data.X.shape, list[Method | None](Method)
+    if (data.X.size + data.y.size) * (p + 1) <= CPU.small_work:
+        methods.remove(Method.RESIDUALS)
+    elif max(np.ndim(data.weights), np.ndim(data.mask)) == 2:  # one hard design must not slow all
+        methods = [Method.ONE_PASS, None]
+    elif n > PADDED_ROWS[-1]:  # so many rows mostly need their residuals
+        methods.remove(Method.ONE_PASS)
+    return one_by_one(functools.partial(run, data), methods)
 
 
-def one_by_one(run: Callable[[Method | None], tuple[T, Any]], is_small: bool) -> T:
+def one_by_one(
+    run: Callable[[Method | None], tuple[T, Any]], methods: Sequence[Method | None]
+) -> T:
     """The methods for hard data take most of the time to compile, so try without them."""
-    with unchecked_values():
-        result, is_settled = run(Method.ONE_PASS)
-    if is_traced(is_settled):  # constants, inside a transformation
-        return run(None)[0]
-    return (
-        result
-        if np.asarray(is_settled).all()
-        else run(Method.DOUBLE_WORDS if is_small else None)[0]
-    )
+    for method in methods[:-1]:
+        with unchecked_values():
+            result, is_settled = run(method)
+        if is_traced(is_settled):  # constants, inside a transformation
+            return run(None)[0]
+        if np.asarray(is_settled).all():
+            return result
+    return run(methods[-1])[0]
 
 
 def _one_row_out(data: Data) -> Data:

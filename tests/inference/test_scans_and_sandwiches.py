@@ -35,6 +35,19 @@ def test_added_columns_equal_refits(responses):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("noise", [1, 1e-3, 1e-9])
+def test_added_columns_keep_their_digits_on_many_sorted_rows(noise):
+    x = np.linspace(3, 6, 20_000)
+    y = 2 * x + noise * (RNG.normal(size=len(x)) + np.cos(4 * x))
+    Z = np.c_[x + 0.1 * np.sin(4 * x), x**2, np.round(x)]
+    scan = jaxreg.added(jaxreg.fit(x, y), x, y, Z)
+    for z, coef, se in zip(Z.T, scan.coef, scan.se, strict=True):
+        exact = exact_fit(np.c_[x, z], y)
+        assert abs(coef - exact.coef[-1]) < 1e-10 * exact.se[-1] + 1e-12 * abs(exact.coef[-1])
+        assert_allclose(se, exact.se[-1], rtol=1e-11)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [0.5, 0])
 def test_moderation_matches_the_moments_of_the_log_variances(spread):
     Y = RNG.normal(size=(30, 200))

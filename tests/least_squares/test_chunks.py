@@ -116,3 +116,25 @@ def test_a_batch_leaks_no_tracer():
     X, y = RNG.normal(size=(3, 9, 2)), RNG.normal(size=(3, 9))
     with jax.checking_leaks():
         assert jax.jit(jax.vmap(jaxreg.fit))(X, y).ok.all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shares_X", [False, True])
+def test_a_batch_goes_back_to_its_rows_a_few_members_at_a_time(tiny_chunks, shares_X):
+    X, y = RNG.normal(size=(151, 12, 2)), RNG.normal(size=(151, 12))
+    X = X[0] if shares_X else X
+    y[75, 3], y[-1, 0] = np.nan, 1e4
+
+    def answers(X, y):
+        post = jaxreg.fit(X, y)
+        return jaxreg.sandwich(post, X, y).se, jaxreg.added(post, X, y, X**2).t
+
+    se, t = jax.jit(jax.vmap(answers, (None if shares_X else 0, 0)))(X, y)
+    assert np.flatnonzero(np.isnan(se).any(1) | np.isnan(t).any(1)).tolist() == [75]
+    for i in (0, 74, 76, -1):
+        own = X if shares_X else X[i]
+        A, exact = design(own), exact_fit(own, y[i])
+        pulls = A @ exact.V * ((y[i] - A @ exact.coef) / (1 - (A @ exact.V * A).sum(1)))[:, None]
+        assert_allclose(se[i], np.linalg.norm(pulls, axis=0), rtol=1e-10)
+        longer = exact_fit(np.c_[own, own[:, 1] ** 2], y[i])
+        assert_allclose(t[i, 1], longer.coef[-1] / longer.se[-1], rtol=1e-11)

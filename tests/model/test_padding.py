@@ -148,3 +148,12 @@ def test_answers_stay_on_the_device_that_a_fit_was_put_on():
     for answer in (post.t, post.p_values, jaxreg.predict(post, X).loc):
         assert answer.committed
         assert answer.devices() == {jax.devices()[-1]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [2000, 33_000])
+def test_a_plain_call_goes_on_to_the_method_that_its_data_need(n):
+    X, y = regression(n=n, p=3)
+    close, collinear = X @ [1, 2, 3] + 1e-7 * y, np.c_[X[:, :2], X[:, 0] + 1e-6 * X[:, 2]]
+    for data in [(X, y), (X, close + 1e-7 * np.sin(np.arange(n))), (collinear, y)]:
+        assert relative_error(jaxreg.fit(*data), exact_fit(*data)) < 1e-12
