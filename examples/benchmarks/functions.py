@@ -13,8 +13,8 @@ from timing import heading, problems, row, seconds
 
 import jaxreg
 
-KEY = jax.random.key(0)
-ONE, MANY = (23_000, 13), (3_000, 90, 5)
+KEY, UNIFORM = jax.random.key(0), jaxreg.Bernoulli(0.5)
+ONE, MANY, WINDOW = (23_000, 13), (3_000, 90, 5), 60
 
 
 def solved(xp, X, y, penalty=0.0):
@@ -100,6 +100,75 @@ def in_halves(X, y):
     return jaxreg.posterior(jaxreg.discount(both, 1.0)).se
 
 
+def from_products(xp, C):
+    """The slopes' t statistics, from each member's products of `[1 X y]`."""
+    V = xp.linalg.inv(C[:, :-1, :-1])
+    coef = (V @ C[:, :-1, -1:])[..., 0]
+    variance = (C[:, -1, -1] - (coef * C[:, :-1, -1]).sum(1)) / (C[:, 0, 0] - V.shape[1])
+    return coef / xp.sqrt(variance[:, None] * xp.diagonal(V, axis1=1, axis2=2))
+
+
+def columns(xp, X, y):
+    return xp.concatenate([xp.ones_like(X[:, :1]), X, y[:, None]], axis=1)
+
+
+def labels(n):
+    return np.random.default_rng(0).permutation(n) % (n // 45)
+
+
+def groups(xp, X, y):
+    Z, label, size = columns(xp, X, y), labels(len(y)), len(y) // 45
+    if xp is jnp:
+        return from_products(xp, jax.ops.segment_sum(Z[:, :, None] * Z[:, None], label, size))
+    C, Z = np.empty((size, Z.shape[1], Z.shape[1])), Z.T.copy()
+    for i, j in zip(*np.triu_indices(len(Z)), strict=True):
+        C[:, i, j] = C[:, j, i] = np.bincount(label, Z[i] * Z[j])
+    return from_products(xp, C)
+
+
+def windows(xp, X, y):
+    Z = columns(xp, X, y)
+    running = xp.cumsum(Z[:, :, None] * Z[:, None], axis=0)
+    return from_products(xp, running[WINDOW:] - running[:-WINDOW])
+
+
+def as_genes(X, y):
+    """A design of 9 × 2, and the rest of the data as its responses."""
+    Y = (X[: len(X) // 9 * 9] ** 2 + y[: len(X) // 9 * 9, None]).T.reshape(-1, 9).T
+    return X[:9, :2], Y
+
+
+def moderated(xp, X, y):
+    """Smyth's estimate, for members whose variances differ."""
+    special = scipy.special if xp is np else jax.scipy.special
+    X, Y = as_genes(X, y)
+    A = xp.concatenate([xp.ones_like(X[:, :1]), X], axis=1)
+    V, df = xp.linalg.inv(A.T @ A), len(A) - A.shape[1]
+    coef = V @ (A.T @ Y)
+    s2 = ((Y - A @ coef) ** 2).sum(0) / df
+    logs = xp.log(s2) - special.digamma(df / 2) + np.log(df / 2)
+    excess = xp.maximum(logs.var(ddof=1) - special.polygamma(1, df / 2), 1e-9)
+    half = 0.5 + 1 / excess
+    for _ in range(5):
+        found = special.polygamma(1, half)
+        half += found * (1 - found / excess) / special.polygamma(2, half)
+    common = xp.exp(logs.mean() + special.digamma(half)) / half
+    return (coef / xp.sqrt(xp.diag(V)[:, None] * (2 * half * common + df * s2) / (2 * half + df))).T
+
+
+def inclusion(xp, X, y):
+    """Every subset under the g-prior with g = n, as one batch of masked solves."""
+    (n, p), Z = X.shape, xp.concatenate([X, y[:, None]], axis=1)
+    Z = Z - Z.mean(0)
+    C, models = Z.T @ Z, np.arange(2**p)[:, None] >> np.arange(p) & 1
+    cross, pairs = C[-1, :-1] * models, models[:, None] * models[:, :, None]
+    slopes = xp.linalg.solve(xp.where(pairs, C[:-1, :-1], np.eye(p)), cross[..., None])[..., 0]
+    left = 1 - (slopes * cross).sum(1) / C[-1, -1]
+    logs = (n - 1 - models.sum(1)) / 2 * np.log1p(n) - (n - 1) / 2 * xp.log1p(n * left)
+    odds = xp.exp(logs - logs.max())
+    return odds @ models / odds.sum()
+
+
 def of_fit(answer, **options):
     return lambda X, y: answer(jaxreg.fit(X, y, **options), X, y)
 
@@ -167,6 +236,16 @@ JOBS = {
     "`sandwich`": (of_fit(lambda *given: jaxreg.sandwich(*given).se), by_hand(hc3)),
     "`added`": (of_fit(lambda post, X, y: jaxreg.added(post, X, y, X**2).coef), by_hand(added)),
     "`sample`": (of_fit(lambda post, *_: jaxreg.sample(KEY, post, 200).beta), by_hand(draws)),
+    "`fit_groups`": (
+        lambda X, y: jaxreg.fit_groups(X, y, labels(len(y)), size=len(y) // 45).t,
+        groups,
+    ),
+    "`fit_rolling`": (lambda X, y: jaxreg.fit_rolling(X, y, WINDOW).t[WINDOW:], windows),
+    "`moderate`": (lambda X, y: jaxreg.moderate(jaxreg.fit(*as_genes(X, y))).t, moderated),
+    "`all_subsets`": (
+        lambda X, y: jaxreg.all_subsets(X, y, g=len(y), model_prior=UNIFORM).inclusion,
+        inclusion,
+    ),
 }
 
 
@@ -179,7 +258,8 @@ def speed_ups(ours, theirs):
 
     one, many = problems(*ONE, noise=10), jax.device_put(problems(*MANY))
     if theirs is not JOBS["`sample`"][1]:
-        np.testing.assert_allclose(ours(*one), theirs(np, *one), rtol=1e-6, atol=1e-12)
+        lost = 1e-9 if theirs is windows else 1e-12  # that peer subtracts long running sums
+        np.testing.assert_allclose(ours(*one), theirs(np, *one), rtol=1e-6, atol=lost)
     yield seconds(theirs, np, *one) / seconds(ours, *one)
     one = jax.device_put(one)
     for transform, data in ((lambda f: f, one), (jax.vmap, many), (gradient, one)):

@@ -21,6 +21,7 @@ SUITES = [
     "tables",
     "surface",
     "functions",
+    "families",
 ]
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg._distributions.univariate import Univariate
 from jaxreg._jax.records import record, replace, unchecked
-from jaxreg._special import host_tails, student, variates
+from jaxreg._special import host_tails, normal, student, variates
 
 
 class TFamily(Univariate):
@@ -35,7 +35,7 @@ class TFamily(Univariate):
         return with_variance(self.scale**2, self.df)
 
     def _log_prob(self, x: Array) -> Array:
-        return student.log_density(self._standard(x), self.df) - jnp.log(self.scale)
+        return self._tails.log_density(self._standard(x), self.df) - jnp.log(self.scale)
 
     @property
     def _tails(self) -> Any:
@@ -142,6 +142,10 @@ class Normal(TFamily):
     @property
     def df(self) -> Float[Array, "..."]:  # type: ignore[override]
         return jnp.full((1,) * self.loc.ndim, jnp.inf, self.loc.dtype)
+
+    @property
+    def _tails(self) -> Any:
+        return normal
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self.loc + self.scale * variates.normal(key, shape, self.loc.dtype)

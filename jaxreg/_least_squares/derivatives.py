@@ -156,7 +156,7 @@ def _from_rows(
     of_y, own = jnp.zeros(p + 1, dtype), jnp.zeros((), dtype)
     if type(moved.X) is not SymbolicZero:
         dX = jnp.where(x_is_in, moved.X, 0)
-        of_x, with_y = against_rows(dX) * per_x[None], ((w * y)[:, None] * dX).sum(0) * per_x
+        of_x, with_y = against_rows(dX) * per_x[None], matmul(w * y, dX) * per_x
     if type(moved.y) is not SymbolicZero:
         dy = jnp.where(y_is_in, moved.y, 0) * per_y
         of_y, own = against_rows(dy), (w * y * dy).sum()

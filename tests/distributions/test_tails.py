@@ -44,6 +44,10 @@ def t_law(x, df):
     return (near, far, height) if x > 0 else (far, near, height)
 
 
+def normal_law(x, loc):
+    return mp.ncdf(x - loc), mp.ncdf(loc - x), abs(x) * mp.npdf(x - loc)
+
+
 def gamma_law(x, a, rate):
     z = x * rate
     height = mp.exp(a * mp.log(z) - z - mp.loggamma(a))
@@ -71,6 +75,7 @@ FAMILIES = {
         [(df,) for df in (1, 1.5, 2, 3, 5, 8, 14, 30, 77, 1e3, 1e6, 1e9)],
         1e-12,
     ),
+    "Normal": (jaxreg.Normal, normal_law, [(0,)], 1e-12),
     "F": (jaxreg.F, f_law, list(F_DF), 1e-12),
     "Gamma": (jaxreg.Gamma, gamma_law, GAMMAS, 1e-11),
     "InverseGamma": (jaxreg.InverseGamma, inverse_gamma_law, GAMMAS[:5], 1e-11),
@@ -83,6 +88,7 @@ FAMILIES = {
     [
         ("T", plain),
         ("T", compiled),
+        ("Normal", plain),
         ("F", plain),
         slow("Gamma", plain),
         slow("InverseGamma", plain),
@@ -172,6 +178,8 @@ def test_infinite_df_is_the_normal():
     np.testing.assert_allclose(normal.cdf(-3.0), float(mp.ncdf(-3)), rtol=1e-13)
     np.testing.assert_allclose(normal.log_prob(2.0), -2 - np.log(2 * np.pi) / 2, rtol=1e-14)
     assert normal.variance == 1
+    z = np.r_[-30, -7, 0, 7, 19, 21, 45, 1e3, 1e100]
+    np.testing.assert_allclose(jaxreg.Normal().log_sf(z), normal.log_sf(z), rtol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +187,7 @@ def test_infinite_df_is_the_normal():
     [
         (jaxreg.StudentT(3), -np.inf, plain),
         (jaxreg.StudentT(3), -np.inf, compiled),
+        (jaxreg.Normal(), -np.inf, plain),
         (jaxreg.F(3, 4), 0, plain),
         (jaxreg.Gamma(2, 3), 0, plain),
         (jaxreg.InverseGamma(2, 3), 0, plain),

@@ -40,6 +40,8 @@ def test_moments_that_do_not_exist_are_not_finite():
         ("StudentT", "sf", 0.0),
         ("StudentT", "log_sf", 3.5),
         ("StudentT", "quantile", 0.5),
+        ("Normal", "log_sf", 4.0),
+        ("Normal", "quantile", 0.5),
         ("F", "cdf", 1.3),
         ("Gamma", "quantile", 0.9),
         ("InverseGamma", "log_prob", 0.4),
