@@ -22,6 +22,7 @@ from jaxreg._arithmetic.double import Double, high
 from jaxreg._arithmetic.reductions import every
 from jaxreg._inputs.data import Labels, as_given
 from jaxreg._inputs.options import as_count, as_flag
+from jaxreg._jax.chunks import in_chunks_under_vmap
 from jaxreg._jax.derivatives import with_derivative_of
 from jaxreg._jax.elementwise import anywhere
 from jaxreg._jax.records import choose, is_traced, zero_unless
@@ -136,7 +137,8 @@ def _fit_rolling(
         posts = lax.scan(step, nothing, rows)[1]
         return jax.tree.map(lambda a: a.reshape(steps * each * window, *a.shape[3:])[:n], posts)
 
-    return of_each_response(of_response, table, digits, prior, columns)
+    of_a_few = in_chunks_under_vmap(of_response, 2 * TABLE_CHUNK // (table.X.shape[1] + 3))
+    return of_each_response(of_a_few, table, digits, prior, columns)
 
 
 def _of_blocks(
