@@ -44,7 +44,9 @@ def main():
         jax.random.key(0), generate, 50_000, methods=methods, statistics=statistics
     )
     for name, estimate in study.statistics.items():
-        lines = map("{}: {:.3f} ± {:.3f}".format, methods, estimate.value, estimate.mcse)
+        lines = map(
+            "{}: {:.3f} ± {:.3f}".format, methods, estimate.value, estimate.mcse, strict=True
+        )
         print(name, *lines, sep="\n    ")
     return study
 

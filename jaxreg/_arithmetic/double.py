@@ -4,8 +4,6 @@ Compilers may fuse a product into the sum that follows it. That would break the 
 product, so here a product reaches an exact sum only if it is itself exact.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable
@@ -44,8 +42,8 @@ class Double:
     def __neg__(self) -> Double:
         return self.map(lax.neg)
 
-    @jax.jit
-    def __add__(self, other: Array | Double) -> Double:
+    @jax.jit  # which reads the annotations at once, before the class exists
+    def __add__(self, other: "Array | Double") -> "Double":
         other = Double.of(other)
         total = exact_sum(self.high, other.high)
         return exact_sum(total.high, total.low + (self.low + other.low))
@@ -54,14 +52,14 @@ class Double:
         return self + -other
 
     @jax.jit
-    def __mul__(self, other: Array | Double) -> Double:
+    def __mul__(self, other: "Array | Double") -> "Double":
         other = Double.of(other)
         product = exact_product(halves(self.high), halves(other.high))
         rest = self.high * other.low + self.low * other.high
         return _ordered_sum(product.high, product.low + rest)
 
     @jax.jit
-    def __truediv__(self, other: Double) -> Double:
+    def __truediv__(self, other: "Double") -> "Double":
         reciprocal = 1 / other.high  # XLA would give each division a kernel of its own
         guess = rounded(self.high * reciprocal)
         rest, info = (self - other * guess).value * reciprocal, jnp.finfo(guess.dtype)

@@ -1,7 +1,5 @@
 """A square matrix that is too large to store: a diagonal, plus a product of two thin ones."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -26,7 +26,7 @@ def reduce_each(
 @functools.cache
 def _on_each(operation: Callable[[Array, Array], Array]) -> Callable[..., tuple[Array, ...]]:
     def step(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
-        results = tuple(map(operation, a, b))
+        results = tuple(map(operation, a, b, strict=True))
         return results if len(a) > 1 else (rounded(results[0]),)
 
     return step

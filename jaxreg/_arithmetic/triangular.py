@@ -1,7 +1,5 @@
 """Scale factors: matrices `F` that stand for `F @ F.T`, with any leading batch axes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
@@ -32,6 +30,23 @@ def checked_cholesky(matrix: Float[Array, "*batch k k"]) -> Float[Array, "*batch
     slack = jnp.finfo(matrix.dtype).eps ** 0.5 * size[..., None] * size[..., None, :]
     symmetric = (jnp.abs(matrix - matrix.mT) <= slack).all((-2, -1), keepdims=True)
     return jnp.where(symmetric, jnp.linalg.cholesky(matrix), jnp.nan)
+
+
+def cholesky_and_inverse(
+    matrix: Float[Array, "*batch k k"],
+) -> tuple[Float[Array, "*batch k k"], Float[Array, "*batch k k"]]:
+    """The lower factor and its inverse, from the lower triangle alone."""
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return lower, inverted(lower)
+
+
+def inverted(lower: Float[Array, "*batch k k"]) -> Float[Array, "*batch k k"]:
+    """Row by row, which keeps `L⁻¹ L` near the identity. By columns, only `L L⁻¹` would be."""
+    return lax.linalg.triangular_solve(lower, identities(lower), left_side=False, lower=True)
+
+
+def identities(like: Float[Array, "*batch k k"]) -> Float[Array, "*batch k k"]:
+    return jnp.broadcast_to(jnp.eye(like.shape[-1], dtype=like.dtype), like.shape)
 
 
 def triangular_root(

@@ -1,7 +1,5 @@
 """The distributions of an error precision, variance and standard deviation."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 

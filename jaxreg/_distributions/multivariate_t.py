@@ -1,7 +1,5 @@
 """The multivariate T distribution."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 

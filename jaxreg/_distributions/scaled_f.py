@@ -1,7 +1,5 @@
 """The F distribution, and what it shares with those that are F rescaled."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import jax

@@ -1,7 +1,5 @@
 """Student's T distribution, and its limit, the normal."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import Any, Self

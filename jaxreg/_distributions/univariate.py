@@ -1,7 +1,5 @@
 """What the distributions of one variable have in common."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

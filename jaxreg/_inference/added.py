@@ -4,8 +4,6 @@ A candidate `z` is regressed on the fit's columns and on its residuals `e`. The 
 `e`, and the part that is left, give the new coefficient and the new RSS with nothing subtracted.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The sequential analysis of variance."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,7 +25,7 @@ from jaxreg._model.posterior import (
 )
 from jaxreg._report.table import Table, Tabular, long_form
 
-Terms = tuple[tuple[int, ...], ...]
+type Terms = tuple[tuple[int, ...], ...]
 
 
 @record
@@ -111,7 +109,7 @@ def anova(post: Any, *, terms: Sequence[Sequence[int]] | None = None) -> Anova:
     if not isinstance(terms, Sequence | np.ndarray):
         raise TypeError("terms must be groups of coefficient indices, as in [[1], [2, 3]].")
     groups = tuple(as_indices(term, n_coefficients(post), "A term") for term in terms)
-    listed = as_indices([j for term in groups for j in term], n_coefficients(post), "terms")
+    listed = as_indices([*term for term in groups], n_coefficients(post), "terms")
     if post.intercept and 0 in listed:
         raise ValueError("Index 0 is the intercept, which is no term. The slopes start at 1.")
     if not all(groups):

@@ -1,7 +1,5 @@
 """What the fit would be without each row, from the fit itself."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax.numpy as jnp

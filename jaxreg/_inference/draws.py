@@ -1,7 +1,5 @@
 """Exact draws from the joint posterior."""
 
-from __future__ import annotations
-
 import functools
 
 import jax.numpy as jnp

@@ -1,7 +1,5 @@
 """The posterior mass of every subset of the predictors, summed in constant memory."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax

@@ -1,7 +1,5 @@
 """Bayes factors, between fits whose evidence can be compared."""
 
-from __future__ import annotations
-
 import math
 
 import jax.numpy as jnp

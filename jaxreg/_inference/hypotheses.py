@@ -1,7 +1,5 @@
 """Linear functions of the coefficients, and F tests of their values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Predictions in which each row has its own member of a batch."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any

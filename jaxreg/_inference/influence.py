@@ -1,7 +1,5 @@
 """What each row does to the fit, and what the other rows say of it, with no refitting."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

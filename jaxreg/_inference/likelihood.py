@@ -1,7 +1,5 @@
 """The likelihood at any parameter values, and the statistics of its maximum."""
 
-from __future__ import annotations
-
 import math
 
 import jax

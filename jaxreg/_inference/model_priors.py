@@ -1,7 +1,5 @@
 """Priors on which predictors a model includes."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float

@@ -1,7 +1,5 @@
 """Going back to a fit's own rows, which the caller passes again and we check against it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The regression function and new observations, at new rows."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any, NamedTuple

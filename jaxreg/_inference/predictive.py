@@ -1,7 +1,5 @@
 """The distributions of rows: each row's own T, and draws in which they share `β` and `σ`."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any

@@ -1,10 +1,8 @@
 """Rows seen from a fit: their fitted values, and where they lie in its orthonormal basis."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -20,8 +18,6 @@ from jaxreg._jax.records import zero_unless
 from jaxreg._least_squares import tuning
 from jaxreg._least_squares.factor import Factor
 
-T = TypeVar("T")
-
 
 class Position(NamedTuple):
     """Of each row. The first two are zero where it is not `complete`."""
@@ -31,7 +27,7 @@ class Position(NamedTuple):
     complete: Bool[Array, " r"]
 
 
-def map_rows(function: Callable[..., T], shared: Any, X: Array, *beside: Any) -> T:
+def map_rows[T](function: Callable[..., T], shared: Any, X: Array, *beside: Any) -> T:
     """`function(shared, X, *beside)`, which treats each row by itself."""
     size = max(tuning.CPU.chunk // (2 * X.shape[1] + 1), 32)
     return in_chunks_on_a_cpu(function, size, shared, X, *beside)
@@ -82,7 +78,7 @@ def fused_position(given: tuple[Double, Float[Array, "1+p p"]], X: Array) -> Pos
     columns = [x - high - low for x, high, low in zip(*words, strict=True)]
 
     def times(vector: Array) -> Array:
-        return functools.reduce(lax.add, map(lax.mul, columns, jnp.unstack(vector)))
+        return functools.reduce(lax.add, map(lax.mul, columns, jnp.unstack(vector), strict=False))
 
     offset, squares = times(slopes), [times(row[: i + 1]) ** 2 for i, row in enumerate(inverse)]
     # Or XLA works both out again for each use.

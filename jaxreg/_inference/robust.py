@@ -1,7 +1,5 @@
 """The result of `sandwich`, and how it changes an answer of the fit that it came from."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

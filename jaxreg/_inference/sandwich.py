@@ -3,8 +3,6 @@
 Every kind of `M` is `U'U` for some rows `U` made from the scores, so only its root is ever used.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

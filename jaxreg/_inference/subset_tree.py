@@ -4,8 +4,6 @@ The work for a model is constant, because most of the tree's nodes have few colu
 coefficients over models are linear in the models, so they come back up the same tree.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax import lax

@@ -1,7 +1,5 @@
 """Exact model averaging over every subset of the predictors."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """From numbers as users hold them to arrays of one floating type."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

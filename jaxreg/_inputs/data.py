@@ -1,7 +1,5 @@
 """The rows of a regression: checked as callers pass them, then rounded for the device."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -79,7 +77,7 @@ class Given(NamedTuple):
             origin = origin_of(values.reshape(len(values), len(eps)), counts) if can_shift else None
             return _narrowed(values, eps, dtype, origin)
 
-        (X, of_X), (y, of_y) = map(narrowed, rows[:2], self.eps)
+        (X, of_X), (y, of_y) = map(narrowed, rows[:2], self.eps, strict=True)
         return rows._replace(X=X, y=y, digits=(of_X, of_y))
 
 

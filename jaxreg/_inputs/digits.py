@@ -4,8 +4,6 @@ With x64 off, JAX rounds everything to float32, which keeps a timestamp to the n
 So wider numbers on the host are first measured from an origin that lies among them.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax

@@ -1,14 +1,10 @@
 """A formula's fit in place of a posterior."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from jaxreg._inputs.frames import column_labels
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def unwrapped(value: Any) -> Any:
@@ -16,7 +12,7 @@ def unwrapped(value: Any) -> Any:
     return getattr(value, "posterior", value) if hasattr(value, "formula") else value
 
 
-def takes_formula_fits(function: Function) -> Function:
+def takes_formula_fits[Function: Callable[..., Any]](function: Function) -> Function:
     """Given at most a frame, a formula's fit answers by its own method, which knows the terms.
 
     Otherwise, or if it has no method of that name, it stands for its posterior.

@@ -3,13 +3,11 @@
 It imports none of them, and goes by a value's class, since pandas shows columns as attributes.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-Names = tuple[str, ...]
+type Names = tuple[str, ...]
 
 
 def _is_arrow(value: Any) -> bool:

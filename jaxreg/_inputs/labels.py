@@ -1,7 +1,5 @@
 """Labels of any type, as the numbers of their groups."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

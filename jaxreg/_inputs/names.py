@@ -1,7 +1,5 @@
 """Column names: how a later frame is matched to them, and how results are labelled."""
 
-from __future__ import annotations
-
 import collections
 import difflib
 import re

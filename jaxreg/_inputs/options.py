@@ -1,7 +1,5 @@
 """Checks of options: flags, counts and indices."""
 
-from __future__ import annotations
-
 import collections
 import numbers
 from typing import Any

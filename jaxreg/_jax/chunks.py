@@ -4,13 +4,11 @@ On a CPU, temporaries that outgrow the cache are slow, and those past about 32 M
 because the allocator then takes fresh pages from the system on every call.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable
 from itertools import compress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +17,6 @@ from jax import Array, lax
 
 from jaxreg._jax.derivatives import with_derivative_of
 from jaxreg._jax.devices import Spread
-
-T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
@@ -37,7 +33,7 @@ class Chunk(NamedTuple):
         return lax.dynamic_slice_in_dim(array, self.start, self.size, axis)
 
 
-def map_chunks(
+def map_chunks[T](
     function: Callable[[Chunk], T],
     count: int,
     size: int,
@@ -80,7 +76,7 @@ def map_chunks(
     ]
 
 
-def in_chunks_on_a_cpu(function: Callable[..., T], size: int, shared: Any, *arrays: Any) -> T:
+def in_chunks_on_a_cpu[T](function: Callable[..., T], size: int, shared: Any, *arrays: Any) -> T:
     """`function(shared, *arrays)`, which treats each entry of their first axis by itself."""
     count = len(arrays[0])
     if count <= size or Spread((shared, arrays)).devices > 1:
@@ -95,8 +91,8 @@ def in_chunks_on_a_cpu(function: Callable[..., T], size: int, shared: Any, *arra
     return with_derivative_of(function, by_platform)(shared, *arrays)
 
 
-def in_chunks_under_vmap(function: Callable[..., T], values: int) -> Callable[..., T]:
-    """The same function, but under `vmap` a CPU takes members with about so many `values` at a time.
+def in_chunks_under_vmap[T](function: Callable[..., T], values: int) -> Callable[..., T]:
+    """The same function, but under `vmap` a CPU takes about so many `values` at a time.
 
     It takes more beside large shared arguments, since each chunk repeats the work on those.
     """

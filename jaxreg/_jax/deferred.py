@@ -3,24 +3,20 @@
 Until then a call is one opaque step, which costs `jit`, `vmap` and `grad` nothing to pass over.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-T = TypeVar("T")
-
 _call = Primitive("jaxreg")
 _call.multiple_results = True
 
 
-def deferred(function: Callable[[Any, bool], T], argument: Any, like: T) -> T:
+def deferred[T](function: Callable[[Any, bool], T], argument: Any, like: T) -> T:
     """`function(argument, on_cpu)`, whose result has the shapes and types of `like`.
 
     It has no rule for `vmap` or for derivatives: the caller supplies those.

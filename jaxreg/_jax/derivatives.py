@@ -1,20 +1,16 @@
 """Derivatives that are taken by another route than the values."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-T = TypeVar("T")
 
-
-def with_derivative_of(plain: Callable[..., T], quick: Callable[..., T]) -> Callable[..., T]:
+def with_derivative_of[T](plain: Callable[..., T], quick: Callable[..., T]) -> Callable[..., T]:
     """`quick`, differentiated as `plain`. Each result must depend on the same arguments in both."""
     wrapped = jax.custom_jvp(lambda *arguments: quick(*arguments))
     wrapped.defjvp(functools.partial(_sparse_jvp, plain), symbolic_zeros=True)
@@ -39,7 +35,7 @@ def _envelope_rule(
     return by_envelope(value, near, held, moving), step
 
 
-def _sparse_jvp(function: Callable[..., T], primals: tuple, tangents: tuple) -> tuple[T, T]:
+def _sparse_jvp[T](function: Callable[..., T], primals: tuple, tangents: tuple) -> tuple[T, T]:
     """`jax.jvp`, which spends nothing on the tangents that are symbolic zeros."""
     leaves, structure = jax.tree.flatten(primals)
     moves = [type(step) is not SymbolicZero for step in jax.tree.leaves(tangents)]

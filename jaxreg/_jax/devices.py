@@ -1,17 +1,13 @@
 """Work on sharded arrays, arranged so that devices exchange sums and never rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-
-T = TypeVar("T")
 
 
 class Spread:
@@ -28,7 +24,7 @@ class Spread:
         )
         self.devices = math.prod(self.mesh.shape[name] for name in self.axes)
 
-    def share(self, function: Callable[[Any], T], tree: Any, axes: Any, joined: int = 0) -> T:
+    def share[T](self, function: Callable[[Any], T], tree: Any, axes: Any, joined: int = 0) -> T:
         """`function` of each device's equal part, with the results `joined` along that axis.
 
         `axes` gives the axis to cut in each leaf, or None for a leaf that every device needs whole.
@@ -57,7 +53,7 @@ def is_spread(arrays: Iterable[Any]) -> bool:
     return any(isinstance(a, jax.Array) and not jax.typeof(a).sharding.mesh.empty for a in arrays)
 
 
-def whatever_the_sharding(function: Callable[..., T], *arguments: Any) -> T:
+def whatever_the_sharding[T](function: Callable[..., T], *arguments: Any) -> T:
     """Leave the layout inside `function` to the compiler, also on a mesh with explicit axes."""
     spread = Spread(arguments)
     if not spread.explicit:
@@ -69,7 +65,7 @@ def whatever_the_sharding(function: Callable[..., T], *arguments: Any) -> T:
         )
 
 
-def from_all(tree: T, axis_name: Any) -> T:
+def from_all[T](tree: T, axis_name: Any) -> T:
     """Every device's `tree`, stacked. Unlike a gather, a sum is known to be the same everywhere."""
     size, own = lax.axis_size(axis_name), lax.axis_index(axis_name)
 
@@ -81,7 +77,7 @@ def from_all(tree: T, axis_name: Any) -> T:
     return jax.tree.map(stacked, tree)
 
 
-def fold(combine: Callable[[T, T], T], stacked: T) -> T:
+def fold[T](combine: Callable[[T, T], T], stacked: T) -> T:
     first, rest = (
         jax.tree.map(lambda leaf, at=at: leaf[at], stacked) for at in (0, slice(1, None))
     )

@@ -1,7 +1,5 @@
 """Derivatives and batching for elementwise functions that loop inside."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -13,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxreg._jax.devices import Spread
 
-Elementwise = Callable[..., Array]
+type Elementwise = Callable[..., Array]
 
 
 def with_partials(function: Elementwise, partial: Callable[[int], Elementwise]) -> Elementwise:

@@ -2,14 +2,13 @@
 
 import ast
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-T = TypeVar("T")
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
@@ -24,7 +23,7 @@ def shared() -> Any:
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, shared))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree. It keeps any `__init__` or `__repr__` it has.
 
     JAX rebuilds pytrees around placeholders, so rebuilding bypasses `__init__` and its checks.
@@ -70,31 +69,31 @@ def roles(tree: Any, is_shared: bool = False) -> Any:
     return replace(tree, **flags)
 
 
-def replace(self: T, **changes: Any) -> T:
+def replace[T](self: T, **changes: Any) -> T:
     """A copy of a record, with some fields changed."""
     return unchecked(type(self), **(self.__getstate__() or {}) | changes)  # type: ignore[operator]
 
 
-def unchecked(cls: type[T], **fields: Any) -> T:
+def unchecked[T](cls: type[T], **fields: Any) -> T:
     """Build a record from fields that are known to be in order."""
     self = object.__new__(cls)
     vars(self).update(fields)
     return self
 
 
-def choose(condition: Any, if_true: T, if_false: T) -> T:
+def choose[T](condition: Any, if_true: T, if_false: T) -> T:
     """`jnp.where` on every leaf."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def zero_unless(condition: Any, tree: T) -> T:
+def zero_unless[T](condition: Any, tree: T) -> T:
     if condition is True:
         return tree
     return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.zeros_like(leaf)), tree)
 
 
 def joined(*arrays: jax.Array) -> jax.Array:
-    """Along the first axis. Selects fuse with what makes the parts, which a concatenation stores."""
+    """Along the first axis. Selects fuse with what makes the parts. Concatenating would not."""
     if len(arrays) == 1:
         return arrays[0]
     first, second = joined(*arrays[: len(arrays) // 2]), joined(*arrays[len(arrays) // 2 :])

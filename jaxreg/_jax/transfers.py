@@ -1,21 +1,17 @@
 """Between the host and the device: small results in few buffers, and large data in one copy."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxreg._jax.records import is_concrete, joined
-
-T = TypeVar("T")
 
 SMALL = 2**16  # numbers in a leaf that is still worth working on with NumPy
 TINY = 64
@@ -23,7 +19,7 @@ LARGE = 2**21  # from here a copy takes fresh pages from the system, and that is
 
 
 @jax.jit
-def _same(tree: T) -> T:
+def _same[T](tree: T) -> T:
     return tree
 
 
@@ -47,7 +43,7 @@ def on_host_if_small(*arrays: Any) -> tuple[Any, ...]:
     return tuple(map(np.asarray, arrays)) if is_small(*arrays) else arrays
 
 
-def to_device(tree: T, shapes_recur: bool = False) -> T:
+def to_device[T](tree: T, shapes_recur: bool = False) -> T:
     """In the types that they have, and concrete even inside a transformation.
 
     A compiled identity is four times quicker than `device_put`, but is compiled for each shape.

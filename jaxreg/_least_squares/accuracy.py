@@ -12,8 +12,6 @@ Two kinds of rounding are bounded here, both from the sums alone.
 Sizes are sums of squares, in the sums' units.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,8 +4,6 @@ Left to itself, `vmap` would make every member pay for every method. Here each n
 into the designs, or into the responses if it leaves the designs alone.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

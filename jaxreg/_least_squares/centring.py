@@ -1,7 +1,5 @@
 """From products about some shifts to `Sums`, which are about the means."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -7,8 +7,6 @@ the weights, taking the rows into that basis first avoids squaring the condition
 Under `vmap`, what belongs to the design must not come to depend on the response.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax

@@ -4,8 +4,6 @@
 out afterwards for the whole batch, since XLA compiles a kernel for each array in each method.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax.numpy as jnp
@@ -132,7 +130,9 @@ def _as_given(problem: Problem, sums: Sums, factor: Factor) -> tuple[Sums, Facto
             columns, mean=columns.mean + origin, magnitude=columns.magnitude + of_mean, ties=ties
         ), scaled
 
-    (x, x_origin), (y, _) = map(moved, (x, y), (d.origin for d in digits), (c.ties for c in found))
+    (x, x_origin), (y, _) = map(
+        moved, (x, y), (d.origin for d in digits), (c.ties for c in found), strict=True
+    )
     return replace(sums, x=x, y=y).only(problem.columns), replace(
         factor,
         origin=factor.origin - total(factor.inverse * x_origin[None], 1),

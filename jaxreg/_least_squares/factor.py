@@ -4,8 +4,6 @@ Gaussian elimination turns `X'X` into `L D L'`. Row `j` of `L⁻¹` takes the ea
 predictor `j`, and `D` holds the squares that remain. The same steps run in one word or in two.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import Double, Words, high
 from jaxreg._arithmetic.reductions import total
+from jaxreg._arithmetic.triangular import cholesky_and_inverse
 from jaxreg._jax.records import choose, record, replace, shared, zero_unless
 from jaxreg._least_squares.sums import Sums, diagonal
 from jaxreg._least_squares.tuning import Tuning
@@ -158,9 +157,7 @@ def inverse_cholesky(matrix: Float[Array, "p p"], tuning: Tuning) -> Float[Array
     if len(matrix) <= (tuning.looped_predictors if is_many else tuning.looped_alone):
         lower, pivots = eliminate(matrix)
         return lower * lax.rsqrt(pivots)[:, None]
-    matrix, identity = (jnp.moveaxis(a, (0, 1), (-2, -1)) for a in (matrix, identity_like(matrix)))
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    inverse = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    inverse = cholesky_and_inverse(jnp.moveaxis(matrix, (0, 1), (-2, -1)))[1]
     return jnp.moveaxis(inverse, (-2, -1), (0, 1))
 
 

@@ -1,13 +1,11 @@
 """Cholesky's factor of a matrix of products, with Householder's method behind it."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.reductions import largest, matmul, total
-from jaxreg._arithmetic.triangular import qr, times
+from jaxreg._arithmetic.triangular import cholesky_and_inverse, identities, qr, times
 from jaxreg._jax.elementwise import anywhere
 from jaxreg._least_squares import accuracy
 
@@ -16,16 +14,10 @@ def checked_root(
     gram: Float[Array, "*batch k k"], terms: int
 ) -> tuple[Float[Array, "*batch k k"], Float[Array, "*batch k k"], Bool[Array, " *batch"]]:
     """The lower factor, its inverse, and whether sums of so many `terms` leave them accurate."""
-    lower, squares = lax.linalg.cholesky(gram, symmetrize_input=False), _diagonal(gram)
-    inverse = inverted(lower)
+    (lower, inverse), squares = cholesky_and_inverse(gram), _diagonal(gram)
     loss = largest(total(inverse**2 * squares[..., None, :]))
     holds = accuracy.design_holds(loss, accuracy.sum_error(terms, gram.dtype))
     return lower, inverse, holds & accuracy.in_range(squares).all(-1)
-
-
-def inverted(lower: Float[Array, "*batch k k"]) -> Float[Array, "*batch k k"]:
-    """Row by row, which keeps `L⁻¹ L` near the identity. By columns, only `L L⁻¹` would be."""
-    return lax.linalg.triangular_solve(lower, _identity(lower), left_side=False, lower=True)
 
 
 def low_rank_distance(
@@ -38,7 +30,7 @@ def low_rank_distance(
     own, (k, r) = jnp.where(own > 0, own, 1), factor.shape[-2:]
     design, target = factor / own[..., None], x / jnp.broadcast_to(own, x.shape)
     products = matmul(design.mT, design)
-    identity = _identity(products)
+    identity = identities(products)
 
     def by_products() -> tuple[Array, Array]:
         lower, inverse, _ = checked_root(products + identity, k)
@@ -57,7 +49,3 @@ def low_rank_distance(
 
 def _diagonal(matrices: Array) -> Array:
     return jnp.diagonal(matrices, axis1=-2, axis2=-1)
-
-
-def _identity(like: Array) -> Array:
-    return jnp.broadcast_to(jnp.eye(like.shape[-1], dtype=like.dtype), like.shape)

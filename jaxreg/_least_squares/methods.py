@@ -9,8 +9,6 @@ From sums there are no rows to go back to, so only the first and the third apply
 `sums.py`.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import operator
@@ -146,7 +144,8 @@ def _plain_sums(problem: Problem, window: Window, tuning: Tuning) -> tuple[Sums,
     if window.all_weights is None:  # as a constant, it saves a division and a kernel
         weight = jnp.full_like(weight, window.shape[1])
     offsets, centred = about_means(found, 1 / weight)
-    means, units = tuple(map(exact_sum, shifts, offsets)), tuple(map(jnp.ones_like, offsets))
+    means = tuple(map(exact_sum, shifts, offsets, strict=True))
+    units = tuple(map(jnp.ones_like, offsets))
     sums = assembled(Double.of(weight), tuple(map(Double.of, centred)), means, units, problem.eps)
     sums = sums.only(problem.columns)
     squares = diagonal(found.design)[1:]

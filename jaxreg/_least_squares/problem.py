@@ -1,7 +1,5 @@
 """What goes into the solver, and what comes out."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ Responses are never multiplied by each other. Three kernels work in one word: `_
 design, `_matmul` for a wide one, and `_crossed` for many responses. `exact_products` works in two.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -4,13 +4,11 @@ A window holds the whole arrays and a place in them, and slices only when it is 
 the slice into whatever reads it, even in an inner loop, and never copies the chunk.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +22,6 @@ from jaxreg._jax.chunks import Chunk, map_chunks
 from jaxreg._least_squares.accuracy import BLOCK_ROWS, block_length
 from jaxreg._least_squares.problem import Rows
 from jaxreg._least_squares.sums import each_number
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +206,7 @@ def beside_rows(values: Float[Array, "c m d"]) -> Float[Array, "d 1 c*m"]:
     return values.transpose(2, 0, 1).reshape(values.shape[2], 1, -1)
 
 
-def sum_over_rows(
+def sum_over_rows[T](
     kernel: Callable[..., T], window: Window, given: Any, held: float, chunk: int
 ) -> T:
     """`kernel(window, given)`, which adds up its rows while it holds `held` numbers for each.

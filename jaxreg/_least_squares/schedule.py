@@ -4,8 +4,6 @@ Here each leaf starts with the axes (designs, responses), and one of length 1 is
 that is redone takes all its responses along, so that one copy of its sums suits them all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -9,8 +9,6 @@
 `tuning` every constant that only changes the speed.
 """
 
-from __future__ import annotations
-
 import functools
 
 import jax

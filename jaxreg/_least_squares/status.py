@@ -1,7 +1,5 @@
 """How a fit can fail."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any
 

@@ -6,11 +6,9 @@ end, `(responses, designs)`, the first of length 1 in a `shared` field. So the c
 vectorises across it, however few the predictors. A last axis of length 1 stops that, and is cut.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +19,6 @@ from jaxtyping import Array, Bool, Float
 from jaxreg._arithmetic.double import Double, power_of_two_above
 from jaxreg._arithmetic.reductions import every
 from jaxreg._jax.records import choose, record, replace, shared, zero_unless
-
-T = TypeVar("T")
 
 
 @record
@@ -294,7 +290,7 @@ def reciprocal(unit: Array) -> Array:
     return lax.bitcast_convert_type(2 * one - bits, unit.dtype)
 
 
-def stored(values: T) -> T:
+def stored[T](values: T) -> T:
     """Or XLA would work double words out again in each kernel that reads them."""
     return each_number(lax.optimization_barrier, values)
 

@@ -4,8 +4,6 @@ Distinct values round independently, so their errors average out. Repeats of a v
 row is like many repeats, and whole numbers are not rounded at all.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -4,11 +4,9 @@ Every leaf of a batch starts with the batch's axes. Those of `fit(X, Y)` that be
 are stored once, under an axis of length 1.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +16,6 @@ from jaxreg._inputs.data import Labels
 from jaxreg._inputs.names import positions
 from jaxreg._jax.records import is_traced, roles, unchecked
 from jaxreg._model.padding import Trimmed, Untrimmed
-
-T = TypeVar("T")
 
 
 class Named(Trimmed):
@@ -46,7 +42,7 @@ class Named(Trimmed):
         return unchecked(type(self), **vars(self) | changes)
 
 
-def compiled(function: Callable[..., T], static: tuple[int, ...] = ()) -> Callable[..., T]:
+def compiled[T](function: Callable[..., T], static: tuple[int, ...] = ()) -> Callable[..., T]:
     """`jax.jit`, with the names taken off the arguments so that they cost no compilation."""
 
     @functools.partial(jax.jit, static_argnums=static)
@@ -64,7 +60,7 @@ def compiled(function: Callable[..., T], static: tuple[int, ...] = ()) -> Callab
     return unnamed
 
 
-def each_member(function: Callable[..., T], shape: tuple[int, ...], *results: Any) -> T:
+def each_member[T](function: Callable[..., T], shape: tuple[int, ...], *results: Any) -> T:
     """`function` of each member of `results`. What is stored once is worked on once."""
     if not shape:
         return function(*results)
@@ -78,7 +74,7 @@ def each_member(function: Callable[..., T], shape: tuple[int, ...], *results: An
     return jax.vmap(lambda *one: each_member(function, shape[1:], *one), axes)(*own)
 
 
-def batched(function: Callable[..., T], static: tuple[int, ...] = ()) -> Callable[..., T]:
+def batched[T](function: Callable[..., T], static: tuple[int, ...] = ()) -> Callable[..., T]:
     """Compile a function of one result and some shared arguments, for a batch of any shape."""
 
     @functools.wraps(function)
@@ -88,7 +84,7 @@ def batched(function: Callable[..., T], static: tuple[int, ...] = ()) -> Callabl
     return compiled(over_batch, static)
 
 
-def stored_once(result: T, *like: Any) -> T:
+def stored_once[T](result: T, *like: Any) -> T:
     """With one copy of the `shared` fields, along each batch axis where all of `like` have one."""
     shapes = [moments._sums.weight.high.shape for moments in like]
     at = tuple(map(slice, np.broadcast_shapes(*shapes) if like else (1,)))
@@ -145,5 +141,5 @@ def _take(result: Any, places: list[Any]) -> Any:
     return jax.tree.map(take, result)
 
 
-def nan_unless(condition: Any, tree: T) -> T:
+def nan_unless[T](condition: Any, tree: T) -> T:
     return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.nan), tree)

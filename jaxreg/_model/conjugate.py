@@ -1,7 +1,5 @@
 """The normal priors on the coefficients, as users write them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

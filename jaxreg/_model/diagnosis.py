@@ -1,7 +1,5 @@
 """Words for a failed fit: the cause, where it lies, and the remedy."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The two ways to a posterior: from rows, and from moments."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

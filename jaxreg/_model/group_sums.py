@@ -7,8 +7,6 @@ Work goes by *blocks* of one group's rows. A narrow design's blocks are single r
 given. A wide one's rows are sorted first, so that a matmul can do most of the work.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A regression for each group of rows in a long table."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

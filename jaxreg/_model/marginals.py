@@ -1,7 +1,5 @@
 """Coefficients one at a time: their T statistics, p-values and intervals."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """Empirical Bayes variances across a batch, after Smyth (2004)."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 from jax.scipy.special import digamma, polygamma
 from jaxtyping import Array

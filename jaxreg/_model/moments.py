@@ -1,7 +1,5 @@
 """The sufficient statistics of a regression, and how pieces of data add up."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any

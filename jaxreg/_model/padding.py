@@ -5,14 +5,12 @@ padded to one of a few sizes, with the new ones left out of the model, and its r
 on the host. No other axis has one of those sizes, so an axis's length says how to trim it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +22,6 @@ from jaxreg._jax.devices import is_spread
 from jaxreg._jax.records import is_concrete, is_traced, unchecked
 from jaxreg._jax.transfers import Packed, aligned, is_placed, to_device
 from jaxreg._least_squares import tuning
-
-T = TypeVar("T")
 
 
 class Padding(NamedTuple):
@@ -128,7 +124,7 @@ class Trimmed:
     _indices: Any  # a record like this one, of places in `_padded`
 
     @classmethod
-    def _standing_for(cls: type[T], padded: Padded, indices: T, **known: Any) -> T:
+    def _standing_for(cls, padded: Padded, indices: Self, **known: Any) -> Self:
         return unchecked(cls, _padded=padded, _indices=indices, _read={}, **known)
 
     def _field(self, name: str) -> Any:
@@ -164,7 +160,7 @@ class Trimmed:
 Trimmed.__getattr__ = Trimmed._field  # type: ignore[attr-defined]  # so that mypy still sees typos
 
 
-def sharing(
+def sharing[T](
     function: Callable[..., T],
     pad: Callable[[Padding, Any], Any] | None = None,
     static: tuple[int, ...] = (),

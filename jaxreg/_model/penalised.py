@@ -6,8 +6,6 @@ prior mean and in its prior standard deviations, which keeps the values, and the
 variance, right all the way down to a variance of 0.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax.numpy as jnp

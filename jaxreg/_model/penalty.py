@@ -3,8 +3,6 @@
 The diagonal holds whatever is flat or fixed, so the matrix never has to.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any, NamedTuple
@@ -17,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg._arithmetic.double import Double
 from jaxreg._arithmetic.reductions import exact_gram, matmul, total
-from jaxreg._arithmetic.triangular import norm, qr
+from jaxreg._arithmetic.triangular import cholesky_and_inverse, norm, qr
 from jaxreg._jax.records import choose, zero_unless
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS
 from jaxreg._least_squares.factor import identity_like
@@ -213,15 +211,9 @@ def _split(form: str, given: Array, is_in: Array, dtype: np.dtype) -> tuple[Arra
 
 def _of_square(form: str, given: Array, counts: Array, eps: float) -> tuple[Matrix, Array]:
     """`given` has the identity's entries except where it `counts`."""
-    identity = identity_like(given)
-
-    def roots(matrix: Array) -> tuple[Array, Array]:
-        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return lower, lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-
-    averaged = (given + given.T) / 2
+    identity, averaged = identity_like(given), (given + given.T) / 2
     fixed = lax.stop_gradient(averaged)
-    trial = roots(fixed)[1]
+    trial = cholesky_and_inverse(fixed)[1]
     inverse = matmul(trial.T, trial)
     rounding, sizes = jnp.where(counts, eps * fixed, 0), jnp.sqrt(jnp.diagonal(fixed))
     # An inverse is symmetric only to its rounding times its condition number.
@@ -231,7 +223,7 @@ def _of_square(form: str, given: Array, counts: Array, eps: float) -> tuple[Matr
     ).all()
     averaged = jnp.where(is_sound, averaged, identity)
     with jax.default_matmul_precision("highest"):
-        lower, root = roots(averaged)
+        lower, root = cholesky_and_inverse(averaged)
     log_root = jnp.log(jnp.diagonal(lower)).sum()
     if form == "precision":
         precision = Double.of(averaged)

@@ -1,7 +1,5 @@
 """Data that come in pieces of many lengths, from an iterable on the host."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 

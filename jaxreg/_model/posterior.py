@@ -1,7 +1,5 @@
 """The posterior, and what can be read straight off it."""
 
-from __future__ import annotations
-
 import collections
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What every prior has, and the two that leave the least-squares problem as it is."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -19,7 +17,7 @@ from jaxreg._least_squares.sums import Sums
 from jaxreg._special.stirling import stirling_error
 
 # For each thing that can be wrong with a prior's values, its message and whether it is.
-Faults = dict[str, Any]
+type Faults = dict[str, Any]
 
 
 class Prior:

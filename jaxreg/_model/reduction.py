@@ -1,10 +1,8 @@
 """From the rows as they were given to the solver's problem, for one response or for many."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +20,8 @@ from jaxreg._least_squares.tuning import CPU, PADDED_ROWS
 from jaxreg._model.batch import stored_once
 from jaxreg._model.padding import Padding, unchecked_values
 
-T = TypeVar("T")
 
-
-def each_response(function: Callable[..., T], data: Data, *shared: Any) -> T:
+def each_response[T](function: Callable[..., T], data: Data, *shared: Any) -> T:
     """`function(rows, *shared)` for each column of `y`."""
 
     def of_all(data: Data, *shared: Any) -> T:
@@ -92,7 +88,7 @@ class Independent:
         return 0
 
 
-def on_rows(
+def on_rows[T](
     run: Callable[[Data, Method | None], tuple[T, Any]], data: Data, padding: Padding | None
 ) -> T:
     """`run(data, only)`, which also says whether it is settled, with any padding."""
@@ -102,14 +98,14 @@ def on_rows(
     (n, p), methods = data.X.shape, list[Method | None](Method)
     if (data.X.size + data.y.size) * (p + 1) <= CPU.small_work:
         methods.remove(Method.RESIDUALS)
-    elif max(np.ndim(data.weights), np.ndim(data.mask)) == 2:  # one hard design must not slow all
-        methods = [Method.ONE_PASS, None]
+    elif any(own is not None and own.ndim == 2 for own in (data.weights, data.mask)):
+        methods = [Method.ONE_PASS, None]  # so that one hard design does not slow the others
     elif n > PADDED_ROWS[-1]:  # so many rows mostly need their residuals
         methods.remove(Method.ONE_PASS)
     return one_by_one(functools.partial(run, data), methods)
 
 
-def one_by_one(
+def one_by_one[T](
     run: Callable[[Method | None], tuple[T, Any]], methods: Sequence[Method | None]
 ) -> T:
     """The methods for hard data take most of the time to compile, so try without them."""

@@ -4,8 +4,6 @@ Each member is summed about one of its own rows, its *origin*. So with float64 o
 on the host need no common shift: they come in two words, and the origin comes off both.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """From moments and a prior to one posterior."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

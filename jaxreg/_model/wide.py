@@ -5,8 +5,6 @@ That fails for a flat slope, and loses digits for a nearly flat one. So the few 
 small ridge regression on the rows whitened by the rest.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 
@@ -20,14 +18,14 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxreg._arithmetic.double import Double, exact_sum
 from jaxreg._arithmetic.low_rank import LowRank
 from jaxreg._arithmetic.reductions import largest, largest_magnitude, matmul, total
-from jaxreg._arithmetic.triangular import root_or_zero
+from jaxreg._arithmetic.triangular import inverted, root_or_zero
 from jaxreg._jax.derivatives import by_envelope
 from jaxreg._jax.elementwise import anywhere
 from jaxreg._jax.records import record, replace, shared, unchecked, zero_unless
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.derivatives import can_enter
 from jaxreg._least_squares.factor import Factor, identity_like
-from jaxreg._least_squares.gram import checked_root, inverted
+from jaxreg._least_squares.gram import checked_root
 from jaxreg._least_squares.problem import Rows
 from jaxreg._least_squares.status import Status, first_fault
 from jaxreg._least_squares.sums import Columns, Sums, reciprocal, unit_for

@@ -6,8 +6,6 @@ row leaves no trace in a window that it is not in. A step takes many blocks: in 
 and again in double words if the solver finds that too coarse for any of its windows.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Tables that print as text, show as HTML in a notebook and convert to a data frame."""
 
-from __future__ import annotations
-
 import dataclasses
 import html
 from collections.abc import Sequence
@@ -83,7 +81,7 @@ class Table:
         for name in self.columns:
             values = self[name]
             digits = np.broadcast_to(self.digits.get(name, 4), len(values))[:MOST_ROWS_SHOWN]
-            shown = map(number, values[:MOST_ROWS_SHOWN].tolist(), digits.tolist())
+            shown = map(number, values[:MOST_ROWS_SHOWN].tolist(), digits.tolist(), strict=True)
             shown = (
                 map(tail_area, values[:MOST_ROWS_SHOWN].tolist()) if name in self.tails else shown
             )

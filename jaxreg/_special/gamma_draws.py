@@ -1,7 +1,5 @@
 """Gamma draws for whole arrays at once, by the rejection method of Marsaglia and Tsang (2000)."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Highest-density intervals for powers of a gamma variable."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 from jax import Array, lax
 

@@ -4,11 +4,10 @@ Compiling ours takes a third of a second for each shape. These have the same arg
 `OutOfReach` where ours are the more accurate or the quicker.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
+lazy from scipy import special
 
 MOST_POINTS = 1024
 MOST_DF = 1e7
@@ -22,7 +21,8 @@ class OutOfReach(Exception):
 def sf(t: Any, df: Any) -> Any:
     if (np.isfinite(t) & (np.abs(t) > 1e100)).any():  # SciPy squares it
         raise OutOfReach
-    return _scipy(t, df).stdtr(df, -t)
+    _check_reach(t, df)
+    return special.stdtr(df, -t)
 
 
 def log_sf(t: Any, df: Any) -> Any:
@@ -32,7 +32,8 @@ def log_sf(t: Any, df: Any) -> Any:
 
 def isf(p: Any, df: Any) -> Any:
     """By the beta variable and its complement, since `stdtrit` loses digits beside the median."""
-    special, outside = _scipy(p, df), 2 * np.minimum(p, 1 - p)
+    _check_reach(p, df)
+    outside = 2 * np.minimum(p, 1 - p)
     if (outside < 1e-50).any():
         raise OutOfReach
     ratio = special.betainccinv(0.5, df / 2, outside) / special.betaincinv(df / 2, 0.5, outside)
@@ -41,7 +42,7 @@ def isf(p: Any, df: Any) -> Any:
 
 def f_area(f: Any, df1: Any, df2: Any) -> tuple[Any, Any]:
     """The upper tail and its log."""
-    special = _scipy(f, df2)
+    _check_reach(f, df2)
     upper = _with_digits(special.fdtrc(df1, df2, f))
     return upper, np.where(upper < 0.5, np.log(upper), np.log1p(-special.fdtr(df1, df2, f)))
 
@@ -52,10 +53,7 @@ def _with_digits(area: Any) -> Any:
     return area
 
 
-def _scipy(point: Any, df: Any) -> Any:
-    """On 1 df it has a formula of its own, which loses five digits beside the median."""
+def _check_reach(point: Any, df: Any) -> None:
+    """On 1 df SciPy has a formula of its own, which loses five digits beside the median."""
     if np.broadcast(point, df).size > MOST_POINTS or ((df <= 1) | (df > MOST_DF)).any():
         raise OutOfReach
-    import scipy.special  # which is slow to import
-
-    return scipy.special

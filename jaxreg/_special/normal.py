@@ -1,7 +1,5 @@
 """The standard normal, with the arguments of `student`. It is several times quicker than a T."""
 
-from __future__ import annotations
-
 import math
 
 import jax.numpy as jnp

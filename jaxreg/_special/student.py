@@ -1,7 +1,5 @@
 """The standard T distribution, whose square is F on 1 and `df` degrees of freedom."""
 
-from __future__ import annotations
-
 import functools
 import math
 

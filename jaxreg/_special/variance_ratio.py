@@ -8,8 +8,6 @@ A point is `f * exp(excess)`. Beyond the range of floats the tails are pure powe
 carries them on from there.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import NamedTuple

@@ -5,8 +5,6 @@ its spare bits extend the first. So tails are resolved to 2⁻⁴⁰ in float32 
 where a uniform float would end them at 2⁻²⁴ and 2⁻⁵³.
 """
 
-from __future__ import annotations
-
 import math
 
 import jax

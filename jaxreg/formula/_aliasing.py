@@ -4,8 +4,6 @@ They follow from which combinations of levels occur, whatever the numbers in the
 dependence is left for the fit to refuse.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses

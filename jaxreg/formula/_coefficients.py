@@ -1,7 +1,5 @@
 """The answers that need only a formula's coefficients and their errors."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

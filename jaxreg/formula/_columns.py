@@ -1,7 +1,5 @@
 """Columns as pandas series, with one type for each kind of value whichever library held them."""
 
-from __future__ import annotations
-
 import dataclasses
 import datetime
 import decimal
@@ -25,7 +23,7 @@ from jaxreg._report.table import listing
 
 pd = optional("pandas", "formula")
 
-Kind = Literal["number", "integer", "boolean", "date", "duration", "category", "text"]
+type Kind = Literal["number", "integer", "boolean", "date", "duration", "category", "text"]
 NUMERIC = ("number", "integer", "boolean")
 UNITS = {"date": "days since 1970-01-01 UTC", "duration": "days"}
 _KINDS: dict[str, Kind] = {"f": "number", "i": "integer", "u": "integer", "b": "boolean"}

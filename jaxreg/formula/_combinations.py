@@ -1,7 +1,5 @@
 """Linear combinations of a fit's coefficients, from names, dicts and text such as "a - b = 0"."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import re
@@ -134,7 +132,7 @@ def _from_text(text: str, names: list[str], known: list[str]) -> list[Row]:
     def side(piece: str) -> Row:
         try:
             (found,), (value,) = parser.get_matrix(piece)
-        except (ValueError, RuntimeError, ArithmeticError, formulaic.errors.FormulaicError):
+        except ValueError, RuntimeError, ArithmeticError, formulaic.errors.FormulaicError:
             raise ValueError(
                 f"{text!r} cannot be read as linear in the coefficients. Write it as in "
                 '"2 * a - b / 3 = 1", with brackets around a negative multiplier.'

@@ -1,7 +1,5 @@
 """Comparing fits of one response."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

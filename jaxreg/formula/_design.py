@@ -1,7 +1,5 @@
 """From a formula and a frame to a design matrix, and the same encoding for new frames."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping

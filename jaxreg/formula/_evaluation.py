@@ -1,7 +1,5 @@
 """Running a factor on a frame, and telling its gaps from the rows where it is undefined."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -65,7 +63,7 @@ class Evaluator:
         for rows in self._probes(whole, table, np.flatnonzero(counts)):
             try:
                 apart = self.run(table.take(rows, names), np.ones(len(rows), bool)).values
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 return True
             if not _agree(whole, rows, apart, counts):
                 return True
@@ -89,7 +87,7 @@ class Evaluator:
         for order in (np.roll(np.arange(len(table)), 1), shuffled):
             try:
                 moved = self.run(table.take(order, self.expression.columns), counts[order])
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 return True
             if (moved.values.gaps() != outcome.values.gaps()[order]).any():
                 return True

@@ -1,7 +1,5 @@
 """The Python of one factor: the columns that it reads, and code that runs it on them."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import dataclasses

@@ -1,7 +1,5 @@
 """How a factor's values become columns: numbers as they are, and levels through their contrasts."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any

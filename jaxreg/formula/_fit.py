@@ -1,7 +1,5 @@
 """A posterior with names, and the answers that use them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The rows behind marginal means: the design, averaged evenly over a grid of levels."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import graphlib

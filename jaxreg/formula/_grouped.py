@@ -1,7 +1,5 @@
 """One formula, fitted to each group of a frame's rows."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Which columns each term has, and the matrix of them."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools
@@ -20,8 +18,8 @@ from jaxreg.formula._factors import Categorical, Factor, has_levels
 from jaxreg.formula._parsing import Term
 
 formulaic = optional("formulaic", "formula")
-Entries = Mapping[Factor, np.ndarray]
-Part = tuple[Factor, bool]  # and whether it is reduced, which leaves out its baseline
+type Entries = Mapping[Factor, np.ndarray]
+type Part = tuple[Factor, bool]  # and whether it is reduced, which leaves out its baseline
 
 
 @dataclasses.dataclass(frozen=True)

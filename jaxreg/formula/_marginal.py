@@ -1,7 +1,5 @@
 """Tests of terms that do not depend on how the factors were coded: types II and III."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Collection

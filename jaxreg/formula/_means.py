@@ -1,7 +1,5 @@
 """Marginal means, and the differences between them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any

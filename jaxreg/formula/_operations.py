@@ -4,8 +4,6 @@ They do what pandas does, except that arithmetic is in floats, a date used as a 
 a gap stays a gap, and transforms such as `center` learn from the rows that count.
 """
 
-from __future__ import annotations
-
 import datetime
 import functools
 import numbers
@@ -29,7 +27,7 @@ from jaxreg.formula._text import check_column
 from jaxreg.formula._transforms import TRANSFORMS, C
 from jaxreg.formula._values import each_column
 
-Form = Callable[[Any], Any]
+type Form = Callable[[Any], Any]
 
 DEAL_WITH_GAPS = {"fillna", "ffill", "bfill", "interpolate", "combine_first", "nan_to_num"}
 DEAL_WITH_GAPS |= {"isna", "isnull", "notna", "notnull", "isnan", "isnat", "isfinite"}

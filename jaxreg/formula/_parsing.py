@@ -1,7 +1,5 @@
 """From the text of a formula to its response and its terms, through formulaic's parser."""
 
-from __future__ import annotations
-
 import dataclasses
 import keyword
 import math

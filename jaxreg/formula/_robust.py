@@ -1,7 +1,5 @@
 """A formula's fit with a sandwich in place of its own errors."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from jaxtyping import Array, Float

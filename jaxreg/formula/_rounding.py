@@ -3,11 +3,9 @@
 A transform can hide it: `center(t)` is small, though `t` was rounded as a large number is.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,9 +14,7 @@ import jaxreg
 from jaxreg._jax.records import is_traced
 from jaxreg._least_squares.accuracy import STANDARD_ERRORS
 from jaxreg.formula._columns import Columns, as_floats, kind_of, pd
-
-if TYPE_CHECKING:
-    from jaxreg.formula._design import Design
+lazy from jaxreg.formula._design import Design  # which imports this module
 
 
 def inherited_eps(made: np.ndarray, names: Iterable[str], table: Columns, rows: Any) -> np.ndarray:

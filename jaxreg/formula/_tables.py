@@ -1,12 +1,11 @@
 """Labelled tables of estimates: predictions, means and contrasts."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+lazy from scipy.stats import studentized_range
 
 import jaxreg
 from jaxreg._inference.hypotheses import each_contrast
@@ -70,8 +69,6 @@ def contrast_table(
 
 
 def _tukey(alone: Mapping[str, Any], family: int, df: float, level: float) -> dict[str, Any]:
-    from scipy.stats import studentized_range  # which is slow to import
-
     se = np.where(alone["se"] > 0, alone["se"], np.nan)
     half_width = studentized_range.ppf(level, family, df) / np.sqrt(2) * se
     ends = alone["estimate"] - half_width, alone["estimate"] + half_width

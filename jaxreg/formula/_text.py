@@ -1,7 +1,5 @@
 """Checks that text which is about to become levels was meant as levels."""
 
-from __future__ import annotations
-
 import unicodedata
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The functions that a formula can call: formulaic's, with checks and a few corrections."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 from typing import Any

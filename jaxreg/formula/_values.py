@@ -1,7 +1,5 @@
 """What an expression gave, as numbers or as labels, with an entry for each row."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Draws as ArviZ's, with the pointwise log-likelihood that its leave-one-out needs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +67,8 @@ def to_arviz(
         "observed_data": {"y": observed},
     }
     coords = {"coefficient": labels, "row": rows}
-    return _container(groups, coords, {"beta": ["coefficient"], "y": ["row"]})
+    dims = {"beta": ["coefficient"], "y": ["row"]}
+    return optional("arviz", "arviz").from_dict(groups, coords=coords, dims=dims)
 
 
 def collapsed_to_arviz(key: PRNGKeyArray, sampler: MCMC, *args: Any, **kwargs: Any) -> Any:
@@ -134,14 +133,7 @@ def collapsed_to_arviz(key: PRNGKeyArray, sampler: MCMC, *args: Any, **kwargs: A
     groups = {"posterior": outer, "log_likelihood": scores}
     if "diverging" in statistics:
         groups["sample_stats"] = {"diverging": statistics["diverging"]}
-    return _container(groups, coords, dims)
-
-
-def _container(groups: dict[str, Any], coords: dict[str, Any], dims: dict[str, Any]) -> Any:
-    arviz = optional("arviz", "arviz")
-    if arviz.__version__.startswith("0."):  # the last series that runs on Python 3.11
-        return arviz.from_dict(**groups, coords=coords, dims=dims)
-    return arviz.from_dict(groups, coords=coords, dims=dims)
+    return optional("arviz", "arviz").from_dict(groups, coords=coords, dims=dims)
 
 
 def _pointwise(post: Posterior, rows: Data) -> tuple[Array, Array]:

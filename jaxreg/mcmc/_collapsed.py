@@ -1,11 +1,9 @@
 """A linear block inside a NumPyro model, with its coefficients and variance integrated out."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +24,6 @@ from jaxreg._model.diagnosis import FitError
 from jaxreg._model.fit import fit_data
 from jaxreg._model.posterior import Posterior
 from jaxreg._model.priors import Prior, as_prior
-
-T = TypeVar("T")
 
 MOST_NOISE = 1.0  # in the log density, by a cautious estimate
 DRAWS_AT_ONCE = 50
@@ -155,7 +151,7 @@ def collapsed_posteriors(
     return at_each_draw(lambda block, _: block.posterior, model, samples, args, kwargs)
 
 
-def at_each_draw(
+def at_each_draw[T](
     function: Callable[[Block, Any], T],
     model: Callable[..., Any],
     samples: Mapping[str, Any],

@@ -1,7 +1,5 @@
 """Whether draws could have come from the closed-form posterior."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal

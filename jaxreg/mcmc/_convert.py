@@ -1,7 +1,5 @@
 """Our distributions as NumPyro's."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax.numpy as jnp

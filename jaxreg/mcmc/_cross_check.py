@@ -1,7 +1,5 @@
 """Sample the NumPyro model with NUTS, and compare the draws with the closed form."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Draws from any sampler, in one form."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

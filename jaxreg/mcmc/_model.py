@@ -1,7 +1,5 @@
 """The regression as a NumPyro model, from the likelihood and the prior alone."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, ClassVar, NamedTuple
 

@@ -4,8 +4,6 @@ Compiling it takes far longer than running it. So the program both starts and co
 takes the data as an argument, and leaves the seeds and the starting points to NumPy.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Colours, axes and labels that the pictures share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

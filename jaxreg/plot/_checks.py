@@ -1,7 +1,5 @@
 """Pictures of a cross-check, a simulation study and a model average."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Pictures of what a fit leaves unexplained."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """The compiled program that generates, fits and tallies blocks of replicates on every device."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools
@@ -70,7 +68,7 @@ class Program:
             call, plan = smaller
         return call, plan
 
-    def parts(self, condition: Condition, first: int = 0) -> Generator[Part, None, None]:
+    def parts(self, condition: Condition, first: int = 0) -> Generator[Part]:
         """In order, from the replicate `first` on."""
         call, plan = self.compiled
         stride, stop = plan.size * plan.turns * len(self.devices), self.replicates
@@ -153,9 +151,7 @@ def _compiled(source: _Source) -> Any:
         return lowered.compile()
 
 
-def _in_threads(
-    run: Callable[[int], Part], starts: Iterable[int], threads: int
-) -> Generator[Part, None, None]:
+def _in_threads(run: Callable[[int], Part], starts: Iterable[int], threads: int) -> Generator[Part]:
     """`map`, a few calls ahead of its reader. The calls not yet begun end when the reader does."""
     pool, ahead = ThreadPoolExecutor(threads), collections.deque[Future[Part]]()
     try:

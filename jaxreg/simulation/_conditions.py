@@ -1,7 +1,5 @@
 """The conditions of a grid, and which of their values are traced."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple

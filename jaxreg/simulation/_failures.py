@@ -1,7 +1,5 @@
 """Why replicates failed, and when that makes a whole study unfit to report."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, NamedTuple
 

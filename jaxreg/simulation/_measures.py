@@ -4,8 +4,6 @@ Each measure is a function of one outcome's mean and variance. So its error is t
 `linear * z + square * z²`, where `z` is the centred outcome, and nothing is assumed to be normal.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -80,7 +78,7 @@ def _spread(of: Moments) -> Any:
     return of.unit * np.sqrt(np.maximum(of.central[..., 2, 0], 0))
 
 
-Formula = Callable[[Moments], Expansion]
+type Formula = Callable[[Moments], Expansion]
 MEASURES: dict[str, tuple[Formula, str]] = {
     "bias": (_mean, "error"),
     "empirical_se": (_standard_deviation, "error"),

@@ -1,7 +1,5 @@
 """What a study reads from the result of a method."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +13,7 @@ from jaxreg._inputs.arrays import as_floats
 from jaxreg._inputs.names import coefficient_names
 from jaxreg._least_squares.status import Status
 
-Methods = Mapping[str, Callable[..., Any]]
+type Methods = Mapping[str, Callable[..., Any]]
 
 
 class Reading(NamedTuple):

@@ -1,7 +1,5 @@
 """How a study is divided into blocks, and compiled, to suit the device."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """One replicate: how it is made, checked and measured."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence

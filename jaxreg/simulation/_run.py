@@ -1,7 +1,5 @@
 """Running a study, or a grid of them."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The result of a simulation study."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

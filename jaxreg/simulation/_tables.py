@@ -1,7 +1,5 @@
 """Measures as tables: a row for each value, or the methods side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -51,7 +49,7 @@ def wide_columns(
     rows = []
     for i, condition in enumerate(conditions):
         for measure, term, entry in _entries(measures, i, names):
-            cells = map(_cell, *entry, entry.replicates, replicates[i] - failed[i])
+            cells = map(_cell, *entry, entry.replicates, replicates[i] - failed[i], strict=True)
             rows.append((*condition.values(), measure, term, *cells))
         if failed.any():
             rows.append((*condition.values(), "failed", "", *(f" {n:,}" for n in failed[i])))

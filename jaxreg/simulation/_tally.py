@@ -5,8 +5,6 @@ both have it. A method paired with itself gives its own moments. Each pair has i
 units, since one method's values may be wild just where the other fails.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
@@ -128,7 +126,7 @@ def moments_of(tallies: list[Tally], layout: Outcome, a: Any, b: Any) -> Outcome
         parts = (v[:, :, end - math.prod(leaf.shape[1:]) : end] for v in whole)
         return Moments(*(v.reshape(v.shape[:2] + leaf.shape[1:] + v.shape[3:]) for v in parts))
 
-    return jax.tree.unflatten(structure, map(field, leaves, ends))
+    return jax.tree.unflatten(structure, map(field, leaves, ends, strict=True))
 
 
 def _in_runs(terms: list[Array]) -> Array:

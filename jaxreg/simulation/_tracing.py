@@ -1,7 +1,5 @@
 """The trace of one replicate, which checks a study and identifies it before anything compiles."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple

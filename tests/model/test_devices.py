@@ -66,9 +66,6 @@ def test_gradients_and_diagnostics_take_sharded_rows(kind):
 
 @KINDS
 def test_a_sharded_batch_stays_where_it_is(kind):
-    if kind == AxisType.Explicit and jax.__version_info__ < (0, 11):
-        pytest.skip("JAX 0.10 cannot vmap jnp.where(x > 0, 0, 1) over an explicit axis")
-
     def p_values(X, y):
         return jax.vmap(lambda X, y: jaxreg.fit(X, y).p_values)(X, y)
 
