@@ -40,7 +40,7 @@ class ScaledF(Univariate):
 
     def _log_prob(self, x: Array) -> Array:
         a, b, unit = self._finite_form()
-        is_inside = (x > 0) & (x < jnp.inf)
+        is_inside = x > 0
         inside = jnp.where(is_inside, x, unit)
         density = variance_ratio.log_density(self._ratio(inside, unit), a, b)
         density -= jnp.log(self._POWER * inside)

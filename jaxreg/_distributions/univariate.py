@@ -15,6 +15,14 @@ from jaxreg._jax.records import is_traced, replace, unchecked
 from jaxreg._jax.transfers import SMALL, TINY, is_small, to_device
 from jaxreg._special.host_tails import OutOfReach
 
+_AT_INFINITY = {
+    "_cdf": (0, 1),
+    "_sf": (1, 0),
+    "_log_cdf": (-np.inf, 0),
+    "_log_sf": (0, -np.inf),
+    "_log_prob": (-np.inf, -np.inf),
+}
+
 
 class Univariate:
     """An array of distributions. Parameters broadcast against each other and against arguments.
@@ -243,7 +251,12 @@ def _evaluate_padded(
 @functools.partial(jax.jit, static_argnums=1)
 def _evaluate(distribution: Univariate, method: str, *arguments: Array) -> Any:
     safe, arguments, valid = _without_invalid(distribution, *arguments)
-    result = getattr(safe, method)(*arguments)
+    if method in _AT_INFINITY:  # where the arithmetic would spoil the parameters' gradients
+        (x,), (below, above) = arguments, _AT_INFINITY[method]
+        inside = getattr(safe, method)(jnp.where(jnp.isinf(x), 1, x))
+        result = jnp.where(x == np.inf, above, jnp.where(x == -np.inf, below, inside))
+    else:
+        result = getattr(safe, method)(*arguments)
     return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), result)
 
 

@@ -164,11 +164,12 @@ def _one_response(
 ) -> tuple[Array, ...]:
     found = _regressed(post, data, weights, jnp.where(post.ok, residuals, 0))
     ok, sums, factor = found.status == Status.OK, found.sums, found.factor
-    along = jnp.where(ok, factor.effects[:, -1] * sums.y.unit[:, 0], 1)
+    effect = factor.slopes[:, -1] / factor.inverse[:, -1, -1]  # unlike `effects`, it is refined
+    along = jnp.where(ok, effect * sums.y.unit[:, 0], 1)
     left = jnp.where(ok, found.estimates.s, 1) * jnp.sqrt(jnp.maximum(df_of(post) - 1, 1))
     size = jnp.hypot(along, left)
     # An exact fit of the candidate: by the columns alone, or else only with the residuals' help.
-    needs_them = factor.effects[:, -1] ** 2 > 1e4 * jax.vmap(
+    needs_them = effect**2 > 1e4 * jax.vmap(
         lambda s, f: f.cancelled(*(accuracy.noise(c, s, post.intercept) for c in (s.x, s.y)))
     )(sums, factor)
     status = jnp.where(

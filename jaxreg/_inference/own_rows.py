@@ -84,7 +84,7 @@ def _over_batch(
     w = jnp.ones(len(data.X), post.s.dtype) if weights is None else weights.astype(post.s.dtype)
 
     def of_data(
-        one: Posterior, X: Array, extra: Any, y: Array, w: Array, y_digits: Any
+        one: Posterior, X: Array, x_digits: Any, extra: Any, y: Array, w: Array, y_digits: Any
     ) -> tuple[Any, list[Array]]:
         safe, sums, factor = without_nan(one), sums_of(one), factor_of(one, x_digits, y_digits)
         X = only_columns(one, X)
@@ -106,7 +106,7 @@ def _over_batch(
 
     def of_member(one: Posterior, own: Any = (data.y, w, y_digits)) -> tuple[Any, list[Array]]:
         in_chunks = in_chunks_under_vmap(of_data, tuning.CPU.chunk)
-        return whatever_the_sharding(in_chunks, one, data.X, extra, *own)
+        return whatever_the_sharding(in_chunks, one, data.X, x_digits, extra, *own)
 
     if data.y.ndim == 1:
         return each_member(of_member, post.status.shape, post)

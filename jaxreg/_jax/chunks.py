@@ -17,6 +17,11 @@ from jax import Array, lax
 
 from jaxreg._jax.derivatives import with_derivative_of
 from jaxreg._jax.devices import Spread
+from jaxreg._jax.records import depending_on
+
+
+# Each chunk repeats the work on shared arguments, so its own are at least this much larger.
+_OWN_OVER_SHARED = 8
 
 
 class Chunk(NamedTuple):
@@ -92,10 +97,7 @@ def in_chunks_on_a_cpu[T](function: Callable[..., T], size: int, shared: Any, *a
 
 
 def in_chunks_under_vmap[T](function: Callable[..., T], values: int) -> Callable[..., T]:
-    """The same function, but under `vmap` a CPU takes about so many `values` at a time.
-
-    It takes more beside large shared arguments, since each chunk repeats the work on those.
-    """
+    """The same function, but under `vmap` a CPU takes about so many `values` at a time."""
     chunked = jax.custom_batching.custom_vmap(function)
 
     @chunked.def_vmap
@@ -112,8 +114,13 @@ def in_chunks_under_vmap[T](function: Callable[..., T], values: int) -> Callable
         shared = list(compress(leaves, map(operator.not_, flags)))
         own = list(compress(leaves, flags))
         each = sum(math.prod(leaf.shape[1:]) for leaf in own)
-        members = max(values, 8 * sum(leaf.size for leaf in shared)) // max(each, 1)
+        members = max(values, _OWN_OVER_SHARED * sum(leaf.size for leaf in shared)) // max(each, 1)
         found = in_chunks_on_a_cpu(of_members, max(members, 1), shared, *own)
         return found, jax.tree.map(lambda _: True, found)
 
-    return with_derivative_of(function, chunked)
+    def whole(*arguments: Any) -> T:
+        """With every result batched where any argument is, as that rule has them."""
+        flag = depending_on(arguments)
+        return jax.tree.map(lambda leaf: lax.select(flag, leaf, leaf), function(*arguments))
+
+    return with_derivative_of(whole, chunked)

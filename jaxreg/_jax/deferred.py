@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+
+from jaxreg._jax.records import depending_on
 
 _call = Primitive("jaxreg")
 _call.multiple_results = True
@@ -24,8 +25,7 @@ def deferred[T](function: Callable[[Any, bool], T], argument: Any, like: T) -> T
     leaves, structure = jax.tree.flatten(argument)
     results, layout = jax.tree.flatten(like)
     types = tuple((result.shape, result.dtype) for result in results)
-    # Inside `shard_map`, the results vary over every mesh axis that this does.
-    varying = functools.reduce(jnp.logical_or, [leaf[:0].any() for leaf in leaves])
+    varying = depending_on(leaves)  # the results vary over every mesh axis that this does
     flat = _call.bind(varying, *leaves, function=function, structure=structure, types=types)
     return jax.tree.unflatten(layout, flat)
 

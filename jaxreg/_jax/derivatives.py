@@ -11,7 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 
 
 def with_derivative_of[T](plain: Callable[..., T], quick: Callable[..., T]) -> Callable[..., T]:
-    """`quick`, differentiated as `plain`. Each result must depend on the same arguments in both."""
+    """`quick`, differentiated as `plain`.
+
+    Neither may close over a traced value, and `vmap` must batch the same results of both.
+    """
     wrapped = jax.custom_jvp(lambda *arguments: quick(*arguments))
     wrapped.defjvp(functools.partial(_sparse_jvp, plain), symbolic_zeros=True)
     return wrapped

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 from typing import Any, dataclass_transform
 
 import jax
@@ -101,6 +102,12 @@ def joined(*arrays: jax.Array) -> jax.Array:
     start = lax.pad(first, zero, [(0, len(second), 0), *others])
     end = lax.pad(second, zero, [(len(first), 0, 0), *others])
     return lax.select(lax.broadcasted_iota(jnp.int32, end.shape, 0) < len(first), start, end)
+
+
+def depending_on(tree: Any) -> jax.Array:
+    """False, but batched under `vmap`, and varying inside `shard_map`, wherever any leaf is."""
+    flags = [jnp.expand_dims(leaf, 0)[:0].any() for leaf in jax.tree.leaves(tree)]
+    return functools.reduce(jnp.logical_or, flags)
 
 
 def is_traced(tree: Any) -> bool:

@@ -115,7 +115,10 @@ def response_holds(factor: Factor, size: Array, loss: Array, error: float, count
 
 
 def candidate_holds(rss: Array, size: Array, error: Any, count: Array) -> Array:
-    """The same where only `rss` counts, and a last column that is orthogonal to the others."""
+    """Whether a candidate's `rss`, and its slope on a fit's residuals, are accurate.
+
+    Those are orthogonal to the other columns, so the design's conditioning plays no part.
+    """
     within = error**2 / 4 * size * count <= ADDED_TOLERANCES[rss.dtype] ** 2 * rss
     return within & (error * size < TOLERANCES[rss.dtype][0] * rss)
 

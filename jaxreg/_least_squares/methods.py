@@ -200,23 +200,31 @@ def _regress_residuals(
     return step, sums, y.mean + (constant + fitted_mean)
 
 
+def _symmetric(matrix: Array) -> Double:
+    return Double.of((matrix + matrix.swapaxes(0, 1)) / 2)
+
+
 def _refined(
     problem: Problem, window: Window, state: State, is_open: Array, loss: Array, tuning: Tuning
 ) -> State:
     """Regress the residuals of each open fit and add the two fits, until that cancels nothing."""
     intercept, n, dtype = problem.intercept, window.shape[1], loss.dtype
 
+    # The new sums hold the residual only beside the very same `xx`, to the last bit.
+    first_xx = lax.optimization_barrier(state.sums.xx.high)
+    state = state._replace(sums=replace(state.sums, xx=_symmetric(first_xx)))
+
     def improved(state: State, turns: Array) -> tuple:
         sums, factor = state.sums, state.factor
         # Tied to the loop, or XLA would start on these even if it never turns.
-        given = window.all_X, window.all_Y, sums.x.mean, factor.inverse, sums.xx.high
+        given = window.all_X, window.all_Y, sums.x.mean, factor.inverse, first_xx
         X, Y, mean, inverse, xx = (lax.optimization_barrier((turns, part))[1] for part in given)
         rows = dataclasses.replace(window, all_X=X, all_Y=Y)
         sums, factor = replace(sums, x=replace(sums.x, mean=mean)), replace(factor, inverse=inverse)
         step, left, mean = _regress_residuals(problem, rows, sums, factor, tuning)
 
         # Undo the change of variable in double words, so that the sums agree with the fit.
-        xy = total(Double.of((xx + xx.swapaxes(0, 1)) / 2) * factor.slopes[None], 1) + left.xy
+        xy = total(_symmetric(xx) * factor.slopes[None], 1) + left.xy
         yy = total((xy + left.xy) * factor.slopes, 0)[None] + left.yy
         squares = left.y.magnitude
         rss_error = accuracy.typical_error(n, dtype) * squares[0]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
+from oracle import slow
 from scipy import stats
 
 import jaxreg
@@ -94,6 +95,15 @@ def test_an_invalid_member_leaves_a_shared_gradient_alone():
 
     slope = jax.jit(jax.grad(total))(1.0, jnp.array([1.0, jnp.nan]))
     assert_allclose(slope, -1.0)
+
+
+@pytest.mark.parametrize("family", [jaxreg.Normal, slow(jaxreg.StudentT), slow(jaxreg.Gamma)])
+def test_an_infinite_bound_adds_nothing_to_a_gradient(family):
+    def mass(parameters, points):
+        return family(*parameters).cdf(points).sum()
+
+    slope, at = jax.jit(jax.grad(mass)), (3.0, 2.0)
+    assert_allclose(slope(at, np.array([np.inf, 1, -np.inf])), np.divide(slope(at, np.ones(3)), 3))
 
 
 def test_a_level_near_one_keeps_its_digits_in_float32(float32):

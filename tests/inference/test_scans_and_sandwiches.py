@@ -39,7 +39,7 @@ def test_added_columns_equal_refits(responses):
 def test_added_columns_keep_their_digits_on_many_sorted_rows(noise):
     x = np.linspace(3, 6, 20_000)
     y = 2 * x + noise * (RNG.normal(size=len(x)) + np.cos(4 * x))
-    Z = np.c_[x + 0.1 * np.sin(4 * x), x**2, np.round(x)]
+    Z = np.c_[x + 0.1 * np.sin(4 * x), x**2, np.round(x), x + 1e-7 * RNG.normal(size=len(x))]
     scan = jaxreg.added(jaxreg.fit(x, y), x, y, Z)
     for z, coef, se in zip(Z.T, scan.coef, scan.se, strict=True):
         exact = exact_fit(np.c_[x, z], y)

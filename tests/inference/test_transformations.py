@@ -73,3 +73,22 @@ def test_an_exact_member_and_a_missing_new_row_leave_gradients_finite():
         return sum(answer.ravel()[0] for answer in answers)
 
     assert np.isfinite(jax.grad(score)(X)).all()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda X, y: jaxreg.sandwich(jaxreg.fit(X, y), X, y),
+        lambda X, y: jaxreg.added(jaxreg.fit(X, y), X, y, X**2),
+        lambda X, y: jaxreg.fit_rolling(X, y, 8),
+    ],
+)
+def test_a_batch_on_host_rows_keeps_its_shapes_under_a_derivative(float32, answer):
+    def batch(Y):
+        return jax.vmap(lambda y: answer(X, y))(Y)
+
+    Y = np.stack([y, y]).astype(np.float32)
+    wanted, found = map(
+        jax.eval_shape, (batch, lambda Y: jax.vjp(batch, Y)[0]), (Y, Y), strict=True
+    )
+    assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, wanted)

@@ -26,6 +26,17 @@ def test_pieces_that_are_singular_alone_merge_to_the_exact_fit(intercept):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("noise", [1e-5, 1e-7])
+def test_the_moments_of_a_close_fit_hold_its_residuals(noise):
+    X, y = regression(n=4000, p=14)
+    y = X.sum(1) + noise * np.sin(y)
+    wanted, halves = exact_fit(X, y), [(X[:1900], y[:1900]), (X[1900:], y[1900:])]
+    merged = jaxreg.merge(*(jaxreg.moments(*half) for half in halves))
+    assert relative_error(jaxreg.posterior(merged), wanted) < 1e-12
+    assert relative_error(jaxreg.fit_blocks(halves), wanted) < 1e-12
+
+
+@pytest.mark.slow
 def test_a_count_does_not_stall_in_float32(float32):
     moments = row = jaxreg.moments([1.0], [2.0])
     for _ in range(24):
