@@ -84,6 +84,11 @@ def awkward_regression(rng, n, p, most_condition=8, most_offset=6, most_scale=8,
     return X, y * power(-most_scale, most_scale)
 
 
+def further(*values):
+    """One more shape or option, for code that another case of the test already runs."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.further])
+
+
 def slow(*values):
     """One case of a parametrised test, for the slow tier."""
     return pytest.param(*values, marks=pytest.mark.slow)

@@ -19,7 +19,6 @@ from jaxreg._jax.derivatives import with_derivative_of
 from jaxreg._jax.devices import Spread
 from jaxreg._jax.records import depending_on
 
-
 # Each chunk repeats the work on shared arguments, so its own are at least this much larger.
 _OWN_OVER_SHARED = 8
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import dataset, design, regression, slow
+from oracle import dataset, design, further, regression, slow
 from scipy import special
 
 import jaxreg
@@ -81,7 +81,7 @@ def test_the_best_model_is_listed_first_and_named():
     assert average.table(list("abcde")).notes[0].endswith(" + ".join(np.array(list("abcde"))[best]))
 
 
-@pytest.mark.parametrize("best", [3, slow(100), slow(1000)])
+@pytest.mark.parametrize("best", [3, further(100), further(1000)])
 def test_the_list_of_best_models_is_kept_up_from_round_to_round(best, monkeypatch):
     monkeypatch.setattr(enumeration, "BRANCHED", 2)
     X, y = regression(n=25, p=9)

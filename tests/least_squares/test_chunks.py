@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import Exact, design, exact_fit, regression, relative_error, slow
+from oracle import Exact, design, exact_fit, further, regression, relative_error, slow
 
 import jaxreg
 from jaxreg._inference import projection
@@ -27,7 +27,7 @@ def tiny_chunks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("designs", "n", "m"), [(203, 9, 1), (3, 700, 1), slow(2, 20, 75), slow(70, 9, 3)]
+    ("designs", "n", "m"), [(203, 9, 1), (3, 700, 1), slow(2, 20, 75), further(70, 9, 3)]
 )
 def test_every_loop_covers_all_its_entries_once(tiny_chunks, designs, n, m):
     X, Y, w = (
@@ -119,7 +119,7 @@ def test_a_batch_leaks_no_tracer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shares_X", [False, True])
+@pytest.mark.parametrize("shares_X", [False, further(True)])
 def test_a_batch_goes_back_to_its_rows_a_few_members_at_a_time(tiny_chunks, shares_X):
     X, y = RNG.normal(size=(151, 12, 2)), RNG.normal(size=(151, 12))
     X = X[0] if shares_X else X

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
-from oracle import dataset, exact_fit, regression
+from oracle import dataset, exact_fit, further, regression
 
 import jaxreg
 
@@ -36,12 +36,18 @@ def in_pieces(X, y, w, intercept):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize("route", [whole, in_pieces])
-def test_second_derivatives_in_both_modes_match_finite_differences(route, intercept):
+@pytest.mark.parametrize(
+    ("route", "intercept", "modes"),
+    [
+        (whole, True, ["rev"]),
+        (in_pieces, False, ["fwd"]),
+        *(further(r, i, ["fwd", "rev"]) for r in (whole, in_pieces) for i in (True, False)),
+    ],
+)
+def test_second_derivatives_match_finite_differences(route, intercept, modes):
     function = jax.jit(lambda *data: route(*data, intercept))
     for X_, w in ((X, WEIGHTS), (ORTHOGONAL, np.ones(12)), (SORTED_DUMMY, WEIGHTS)):
-        check_grads(function, (X_, y, w), order=2, eps=1e-5)
+        check_grads(function, (X_, y, w), order=2, modes=modes, eps=1e-5)
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import exact_fit, regression, relative_error, slow
+from oracle import exact_fit, further, regression, relative_error, slow
 
 import jaxreg
 from jaxreg._inputs.data import Data
@@ -33,10 +33,10 @@ def solved(X, y, weights=None, intercept=True):
     [
         (4, 40, 2, False, THREE),
         (CPU.large_batch - 1, 256, 5, True, TWO),
-        slow(CPU.large_batch, 257, 5, False, TWO),
-        slow(20, 300, CPU.fused_predictors, True, TWO),
+        further(CPU.large_batch, 257, 5, False, TWO),
+        further(20, 300, CPU.fused_predictors, True, TWO),
         (20, 300, CPU.fused_predictors + 1, False, TWO),
-        slow(CPU.large_batch, 120, CPU.looped_predictors, False, TWO),
+        further(CPU.large_batch, 120, CPU.looped_predictors, False, TWO),
         slow(CPU.large_batch, 120, CPU.looped_predictors + 1, True, TWO),
     ],
 )

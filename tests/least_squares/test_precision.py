@@ -6,7 +6,16 @@ import contextlib
 import jax
 import numpy as np
 import pytest
-from oracle import awkward_regression, dataset, design, exact_fit, regression, relative_error, slow
+from oracle import (
+    awkward_regression,
+    dataset,
+    design,
+    exact_fit,
+    further,
+    regression,
+    relative_error,
+    slow,
+)
 
 import jaxreg
 from jaxreg import Status
@@ -28,7 +37,7 @@ CASES = [
 ]
 EACH_CASE = pytest.mark.parametrize(
     ("n", "p", "batch", "rows", "intercept"),
-    [case if i == 0 else slow(*case) for i, case in enumerate(CASES)],
+    [case if i == 0 else (further if i % 4 else slow)(*case) for i, case in enumerate(CASES)],
 )
 NARROWER = {"most_condition": 4, "most_offset": 4, "least_noise": -4}
 
@@ -86,7 +95,7 @@ def test_float32_is_right_for_the_unrounded_data_or_fails(float32, n, p, batch, 
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize(("n", "p"), [(8, 3), slow(250, 2), slow(700, 6)])
+@pytest.mark.parametrize(("n", "p"), [(8, 3), further(250, 2), further(700, 6)])
 def test_dependence_is_always_found(n, p, dtype):
     rng = np.random.default_rng(n)
     X = rng.standard_t(3, size=(300, n, p)) + rng.choice([0, 0, 30], size=(300, 1, p))
@@ -206,7 +215,7 @@ def test_a_column_of_ones_beside_offset_ones_is_right_in_every_member(dtype, off
 
 
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize(("n", "noise"), [(100, 1e-4), slow(5000, 1e-4), slow(100, 1e-2)])
+@pytest.mark.parametrize(("n", "noise"), [(100, 1e-4), further(5000, 1e-4), further(100, 1e-2)])
 def test_a_small_intercept_far_from_the_rows_is_not_lost_in_the_slopes_rounding(n, noise):
     for seed in range(20):
         rng = np.random.default_rng(seed)

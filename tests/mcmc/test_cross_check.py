@@ -28,9 +28,9 @@ def check(X, y, **options):
     return mcmc.cross_check(KEY, X, y, progress=False, **options)
 
 
-def nuts(model, *data):
+def nuts(model, *data, depth=10):
     sampler = MCMC(
-        NUTS(model),
+        NUTS(model, max_tree_depth=depth),
         num_warmup=500,
         num_samples=2000,
         num_chains=2,
@@ -162,7 +162,8 @@ def test_right_marginals_with_the_wrong_dependence_are_caught():
 @pytest.mark.slow
 def test_unconverged_or_short_chains_are_inconclusive():
     longley = dataset("longley")
-    assert mcmc.compare(jaxreg.fit(*longley), nuts(mcmc.model, *longley)).verdict == "inconclusive"
+    lost = nuts(mcmc.model, *longley, depth=6)
+    assert mcmc.compare(jaxreg.fit(*longley), lost).verdict == "inconclusive"
     post = jaxreg.fit(X, y)
     stuck = {"beta": np.ones((2, 1000, 3)), "phi": np.ones((2, 1000))}
     for draws in (jaxreg.sample(KEY, post, (2, 50)), jaxreg.sample(KEY, post, 3), stuck):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from oracle import exact_fit, regression, relative_error, slow
+from oracle import exact_fit, further, regression, relative_error
 
 import jaxreg
 from jaxreg._jax import transfers
@@ -29,7 +29,7 @@ def answers(X, y, weights, intercept):
 
 @pytest.mark.parametrize(
     ("n", "p", "intercept"),
-    [(30, 3, True), slow(15, 1, False), slow(1024, 14, True), slow(62, 15, True)],
+    [(30, 3, True), further(15, 1, False), further(1024, 14, True), further(62, 15, True)],
 )
 def test_a_plain_call_gives_what_a_compiled_one_does(n, p, intercept):
     X, y = regression(n=n, p=p)

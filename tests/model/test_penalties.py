@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
-from oracle import (
+from oracle import further, (
     awkward_regression,
     design,
     exact_penalised,
@@ -39,7 +39,7 @@ def random_prior(rng, form, sizes):
     return {form: rows.T @ rows if form == "precision" else np.linalg.inv(rows.T @ rows)}, rows
 
 
-@pytest.mark.parametrize("x64", [True, slow(False)])
+@pytest.mark.parametrize("x64", [True, further(False)])
 @pytest.mark.parametrize("form", ["diagonal", slow("root"), slow("covariance")])
 def test_awkward_data_under_awkward_priors(form, x64):
     rng = np.random.default_rng(0)
@@ -72,7 +72,7 @@ def test_a_fixed_coefficient_is_an_offset():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["precision", "covariance"])
+@pytest.mark.parametrize("form", ["precision", further("covariance")])
 def test_a_matrix_may_have_flat_and_fixed_rows(form):
     block, matrix = np.array([[2, 0.5], [0.5, 1]]), np.diag([0, 1, np.inf, 1.0])
     diagonal = {"precision": matrix, "covariance": np.diag([np.inf, 1, 0, 1])}[form]
@@ -148,7 +148,7 @@ def test_a_wide_fit_answers_as_the_textbook_does():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("intercept", [True, further(False)])
 def test_a_wide_fit_agrees_with_its_own_moments(intercept):
     precision = np.r_[[0.5] * intercept, WIDE_PRECISION]
     prior = Conjugate(mean=0.1 * np.isfinite(precision), precision=precision, df=2, s=1)
@@ -413,7 +413,7 @@ def test_a_bayes_factor_needs_the_same_flat_columns():
             jaxreg.log_bayes_factor(fit([0, 1, 1]), other)
 
 
-@pytest.mark.parametrize("way", ["fit", slow("merged"), slow("no other row"), slow("wide")])
+@pytest.mark.parametrize("way", ["fit", further("merged"), slow("no other row"), slow("wide")])
 def test_the_derivative_in_a_weight_of_zero_is_one_sided(way):
     weights = np.zeros(12) if way == "no other row" else WEIGHTS * (np.arange(12) % 6 > 0)
     rows = (WIDE if way == "wide" else X).copy()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
-from oracle import design, exact_fit, regression, slow
+from oracle import design, exact_fit, further, regression
 from scipy import stats
 
 import jaxreg
@@ -16,7 +16,7 @@ PRECISIONS = {"scalar": 0.3, "vector": np.array([0.01, 1, 2, 3]), "matrix": np.e
 RIDGE = jaxreg.Conjugate(precision=0.5, df=3, s=1.5)
 
 
-@pytest.mark.parametrize("case", ["plain", "singular", "p > n", slow("no intercept")])
+@pytest.mark.parametrize("case", ["plain", "singular", "p > n", further("no intercept")])
 @pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
 def test_the_conjugate_evidence_is_the_density_of_y(precision, case):
     n, intercept = 2 if case == "p > n" else 12, case != "no intercept"
@@ -86,7 +86,7 @@ def test_a_bad_prior_raises_or_fails_the_fit_if_traced():
     assert posts.ok.tolist() == [False, True]
 
 
-@pytest.mark.parametrize("factor", [slow(1.0), 0.8])
+@pytest.mark.parametrize("factor", [further(1.0), 0.8])
 def test_updating_row_by_row_equals_one_fit_with_fading_weights(factor):
     def step(moments, row):
         return jaxreg.merge(jaxreg.discount(moments, factor), jaxreg.moments(*row)), None

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
-from oracle import awkward_regression, exact_fit, regression, relative_error, slow
+from oracle import awkward_regression, exact_fit, further, regression, relative_error, slow
 
 import jaxreg
 import jaxreg._model.windows
@@ -28,7 +28,7 @@ def error_of(post, exact, x64):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize(("p", "x64"), [(2, True), slow(2, False), slow(11, True)])
+@pytest.mark.parametrize(("p", "x64"), [(2, True), further(2, False), slow(11, True)])
 def test_awkward_groups_each_get_their_own_fit(p, x64):
     rng, checked = np.random.default_rng(p), 0
     for _ in range(6 if p < 10 else 2):
@@ -86,7 +86,7 @@ def test_one_huge_collinear_group_in_float32(float32):
 @pytest.mark.optimised
 @pytest.mark.parametrize(
     ("window", "x64", "weighted"),
-    [(30, True, True), slow(300, False, False), slow(None, True, False)],
+    [(30, True, True), further(300, False, False), slow(None, True, False)],
 )
 def test_each_window_is_the_fit_to_its_own_rows(window, x64, weighted, monkeypatch):
     monkeypatch.setattr(jaxreg._model.windows, "TABLE_CHUNK", 2000)
