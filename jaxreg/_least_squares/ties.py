@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxreg._arithmetic.reductions import largest, largest_magnitude, total
+from jaxreg._arithmetic.reductions import largest_magnitude, reduce_each
 from jaxreg._jax.records import zero_unless
 from jaxreg._least_squares import accuracy
 from jaxreg._least_squares.rows import Window
@@ -48,11 +48,13 @@ def tie_rates(window: Window, always: bool) -> tuple[Float[Array, " p"], Float[A
     values = jnp.where(inexact, Z, jnp.nan)
     twice = jnp.concatenate([values, values])
     meets = [(values == twice[i : i + size]).astype(dtype) for i in range(1, size // 2 + 1)]
-    ties = total(lax.optimization_barrier(2 * sum(meets) - meets[-1]), 0)
-    seen, rounded = total(counts.astype(dtype), 0), total(inexact.astype(dtype), 0)
+    tied = lax.optimization_barrier(2 * sum(meets) - meets[-1])
+    terms = [jnp.broadcast_to(term, Z.shape).astype(dtype) for term in (tied, counts, inexact)]
+    ties, seen, rounded = reduce_each(terms, lax.add, 0)
+    top, fraction = reduce_each([jnp.abs(Z), jnp.abs(jnp.round(Z) - Z)], lax.max, 0)
     distinct = rounded**2 / jnp.maximum(ties + rounded, 1)
-    spare_bits = 23 - jnp.floor(jnp.log2(largest(jnp.abs(Z), 0) + 1))
-    is_whole = largest(jnp.abs(jnp.round(Z) - Z), 0) == 0
+    spare_bits = 23 - jnp.floor(jnp.log2(top + 1))
+    is_whole = fraction == 0
     rounded, ties = zero_unless(
         ~(is_whole & (distinct * spare_bits >= COINCIDENCE)), (rounded, ties)
     )

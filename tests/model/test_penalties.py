@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
-from oracle import further, (
+from oracle import (
     awkward_regression,
     design,
     exact_penalised,
+    further,
     regression,
     relative_error,
     slow,
