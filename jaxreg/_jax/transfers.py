@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg._jax.records import is_concrete, joined
+from jaxreg._jax.records import is_concrete, is_traced, joined
 
 SMALL = 2**16  # numbers in a leaf that is still worth working on with NumPy
 TINY = 64
@@ -21,6 +21,11 @@ LARGE = 2**21  # from here a copy takes fresh pages from the system, and that is
 @jax.jit
 def _same[T](tree: T) -> T:
     return tree
+
+
+def is_staging() -> bool:
+    """Whether a `jit` or a `scan` is recording, which makes tracers even of work on constants."""
+    return is_traced(_same(np.False_))
 
 
 def is_small(*arrays: Any) -> bool:

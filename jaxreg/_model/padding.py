@@ -20,7 +20,7 @@ from jaxreg._inputs.data import Data
 from jaxreg._inputs.digits import Digits
 from jaxreg._jax.devices import is_spread
 from jaxreg._jax.records import is_concrete, is_traced, unchecked
-from jaxreg._jax.transfers import Packed, aligned, is_placed, to_device
+from jaxreg._jax.transfers import Packed, aligned, is_placed, is_staging, to_device
 from jaxreg._least_squares import tuning
 
 
@@ -170,9 +170,14 @@ def sharing[T](
     `rows` is a tuple whose first entry has one for each row, and `pad` pads it.
     """
 
-    @functools.partial(jax.jit, static_argnums=static)
     def of_packed(packed: Packed, *arguments: Any) -> T:
         return function(packed.unpacked(), *arguments)
+
+    # On the fewest rows, LLVM's optimiser takes a thousand times as long as it saves in a call.
+    hasty, careful = (
+        jax.jit(of_packed, static_argnums=static, compiler_options=options)
+        for options in ({"xla_backend_optimization_level": 0}, None)
+    )
 
     def call(post: Any, *arguments: Any) -> T:
         padded, n = post._padded, len(arguments[0][0]) if pad else 0
@@ -181,13 +186,12 @@ def sharing[T](
             is_plain and not is_traced(arguments) and not is_placed(jax.tree.leaves(arguments))
         )
         padding = Padding.coarse(n, post._p, 1, bool(padded)) if is_plain else None
-        if padding is None:
+        if padding is None or is_staging():
             return function(post, *arguments)
+        program = hasty if padding.rows == tuning.PADDED_ROWS[0] else careful
         grown = (pad(padding, arguments[0]), *arguments[1:]) if pad else arguments
         with unchecked_values():
-            result = of_packed(padded.packed, *grown) if padded else function(post, *grown)
-        if is_traced(result):  # constants, inside a transformation
-            return function(post, *arguments)
+            result = program(padded.packed, *grown) if padded else function(post, *grown)
         return to_device(
             jax.tree.map(lambda leaf: padding.trimmed(np.asarray(leaf), post.intercept), result)
         )

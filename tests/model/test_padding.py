@@ -87,6 +87,15 @@ def test_fields_first_read_inside_a_transformation_do_not_leak():
     np.testing.assert_array_equal(post.coef[1:], slope)
 
 
+def test_a_program_may_close_over_a_plain_fit():
+    X, y = regression()
+    post, exact = jaxreg.fit(X, y), exact_fit(X, y)
+    found = jax.jit(lambda: (transfers.is_staging(), jaxreg.fit_statistics(post).sigma2_mle))()
+    assert found[0]
+    assert not transfers.is_staging()
+    np.testing.assert_allclose(found[1], exact.s**2 * exact.df / len(y), rtol=1e-12)
+
+
 def test_fields_keep_float64_when_read_after_it_is_turned_off():
     post = jaxreg.fit(*regression())
     with jax.enable_x64(False):
