@@ -6,7 +6,6 @@ on the host. No other axis has one of those sizes, so an axis's length says how 
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

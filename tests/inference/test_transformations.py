@@ -91,4 +91,4 @@ def test_a_batch_on_host_rows_keeps_its_shapes_under_a_derivative(float32, answe
     wanted, found = map(
         jax.eval_shape, (batch, lambda Y: jax.vjp(batch, Y)[0]), (Y, Y), strict=True
     )
-    assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, wanted)
+    assert [a.shape for a in jax.tree.leaves(found)] == [a.shape for a in jax.tree.leaves(wanted)]
