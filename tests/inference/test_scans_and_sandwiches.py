@@ -37,7 +37,7 @@ def test_added_columns_equal_refits(responses):
 @pytest.mark.slow
 @pytest.mark.parametrize("noise", [1, 1e-3, 1e-9])
 def test_added_columns_keep_their_digits_on_many_sorted_rows(noise):
-    x = np.linspace(3, 6, 20_000)
+    x = np.linspace(3, 6, 30_000)
     y = 2 * x + noise * (RNG.normal(size=len(x)) + np.cos(4 * x))
     Z = np.c_[x + 0.1 * np.sin(4 * x), x**2, np.round(x), x + 1e-7 * RNG.normal(size=len(x))]
     scan = jaxreg.added(jaxreg.fit(x, y), x, y, Z)
