@@ -49,14 +49,20 @@ def in_this_process(precision, cache):
     print(json.dumps([*times, np.median(units)]))
 
 
+def in_fresh_processes(*arguments):
+    """The medians of five, since one compilation varies by a third."""
+    command = [sys.executable, __file__, *arguments]
+    return np.median([json.loads(subprocess.check_output(command)) for _ in range(5)], axis=0)
+
+
 def main():
     with tempfile.TemporaryDirectory() as cache:
-        runs = [("float64", ""), ("float32", ""), ("float32", cache), ("float32", cache)]
-        found = [json.loads(subprocess.check_output([sys.executable, __file__, *r])) for r in runs]
+        runs = [("float64", ""), ("float32", ""), ("float32", cache)]
+        found = [in_fresh_processes(*run) for run in runs]
     heading("Model", "float64, ms", "Units", "float32, ms", "Units", "With the disk cache, ms")
     for i, name in enumerate(MODELS):
         cells = [cell for t in found[:2] for cell in (ms(t[i]), f"{t[i] / t[-1]:.1f}")]
-        row(name, *cells, ms(found[3][i]))
+        row(name, *cells, ms(found[2][i]))
 
 
 if __name__ == "__main__":
