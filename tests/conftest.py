@@ -35,7 +35,7 @@ def _share_compiled_programs(request):
     """Among modules and workers, and from one run to the next."""
     if cache := getattr(request.config, "cache", None):
         jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -3,6 +3,7 @@
 import importlib
 import runpy
 
+import jax
 import nbclient
 import nbformat
 import numpy as np
@@ -130,6 +131,8 @@ def test_the_readmes_picture_can_be_drawn(example, tmp_path):
 )
 def test_the_notebook_runs_and_is_stored_with_its_pictures(name, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the kernel, as in this process
+    if cache := jax.config.jax_compilation_cache_dir:
+        monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", cache)
     notebook = nbformat.read(EXAMPLES / "notebooks" / f"{name}.ipynb", as_version=4)
     assert "stderr" not in str(notebook)
     stored = str(notebook).count("image/png")
